@@ -1,0 +1,104 @@
+"""Scoring and updating with dense rows.
+
+A score is always summed the same way: feature j goes to lane j mod lanes, then the lanes are
+folded in halves. So its bits do not depend on the tile, block, batch or thread that computed it.
+"""
+
+from typing import Any
+
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from perceptron_torch.kernels.cpu_vectors import (
+    I64,
+    VECTOR_BYTES,
+    Array,
+    Vectors,
+    at_most,
+    emit_prefetch,
+    emitter,
+)
+
+# A tile's sums stay in registers: AVX-512 has 32 of them, AVX2 has 16.
+TILE_ROWS = 4
+TILE_UNITS = 4 if VECTOR_BYTES == 64 else 3
+
+
+def _tile_scorer(units: int, prefetched_rows: int) -> Any:
+    """Scores rows `order[place:place + TILE_ROWS]` on `units` units from `unit` on.
+
+    The sums go to `scores[line:, unit:]`. Shuffled rows defeat the hardware's prefetcher, so the
+    rows from `order[ahead]` on are requested along the way.
+    """
+
+    def emit(builder: Any, x: Array, order: Array, place: Any, ahead: Any, *rest: Any) -> None:
+        weight, bias, unit, scores, line = rest
+        vectors = Vectors(builder, weight.dtype)
+        end = builder.sub(order.shape[0], I64(1))
+
+        def rows_from(start: Any, count: int) -> list[Any]:
+            places = (at_most(builder, builder.add(start, I64(i)), end) for i in range(count))
+            return [x.address(order.integer(place)) for place in places]
+
+        rows, coming = rows_from(place, TILE_ROWS), rows_from(ahead, prefetched_rows)
+        unit_numbers = [builder.add(unit, I64(k)) for k in range(units)]
+        unit_rows = [weight.address(number) for number in unit_numbers]
+        sums = [[cgutils.alloca_once_value(builder, vectors.zero) for _ in unit_rows] for _ in rows]
+
+        for offset, mask in vectors.sweep(weight.shape[1]):
+            for row in coming:
+                emit_prefetch(builder, builder.gep(row, [offset]))
+            ws = [vectors.load(weight, unit_row, offset, mask) for unit_row in unit_rows]
+            for row, row_sums in zip(rows, sums, strict=True):
+                features = vectors.load(x, row, offset, mask)
+                for w, total in zip(ws, row_sums, strict=True):
+                    builder.store(vectors.multiply_add(features, w, builder.load(total)), total)
+        for row in coming:
+            emit_prefetch(builder, builder.gep(row, [builder.sub(weight.shape[1], I64(1))]))
+
+        totals = iter(vectors.sum_each([builder.load(total) for row in sums for total in row]))
+        biases = [builder.load(builder.gep(bias.data, [number])) for number in unit_numbers]
+        for i in range(TILE_ROWS):
+            results = scores.address(builder.add(line, I64(i)))
+            for number, b in zip(unit_numbers, biases, strict=True):
+                builder.store(builder.fadd(next(totals), b), builder.gep(results, [number]))
+
+    @intrinsic
+    def score_tile(  # type: ignore[no-untyped-def]
+        _, x, order, place, ahead, weight, bias, unit, scores, line
+    ):
+        index = types.int64
+        return emitter(types.none(x, order, index, index, weight, bias, index, scores, index), emit)
+
+    return score_tile
+
+
+score_wide_tile = _tile_scorer(TILE_UNITS, prefetched_rows=2)
+score_narrow_tile = _tile_scorer(1, prefetched_rows=TILE_ROWS)
+rescore_narrow_tile = _tile_scorer(1, prefetched_rows=0)
+
+
+@intrinsic
+def add_dense_row(_: Any, target: Any, unit: Any, step: Any, x: Any, row: Any) -> Any:
+    """target[unit] += step * x[row]"""
+
+    def emit(builder: Any, target: Array, unit: Any, step: Any, x: Array, row: Any) -> None:
+        vectors = Vectors(builder, target.dtype)
+        steps, source, sums = vectors.splat(step), x.address(row), target.address(unit)
+        for offset, mask in vectors.sweep(target.shape[1]):
+            features = vectors.load(x, source, offset, mask)
+            old = vectors.load(target, sums, offset, mask)
+            vectors.store(vectors.multiply_add(steps, features, old), sums, offset, mask)
+
+    return emitter(types.none(target, types.int64, target.dtype, x, types.int64), emit)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, index: Any) -> Any:
+    """Request `array[index]`. An index out of range is harmless."""
+
+    def emit(builder: Any, array: Array, index: Any) -> None:
+        emit_prefetch(builder, array.address(index))
+
+    return emitter(types.none(array, types.int64), emit)

@@ -1,0 +1,67 @@
+"""The rule in plain torch, a row at a time, on any device. Every fast path is tested against it."""
+
+import torch
+from torch import Tensor
+
+from perceptron_torch.kernels.contract import Examples, Rule, Weights
+from perceptron_torch.rows import take
+from perceptron_torch.targets import expand_to_signs
+
+
+def independent_errors(scores: Tensor, signs: Tensor, margin: float | None) -> Tensor:
+    """y - ŷ for each unit: 0 where it is right, ±2 where it is wrong."""
+    if margin is None:
+        return signs - torch.where(scores > 0, 1, -1)
+    return 2 * signs * (signs * scores <= margin)
+
+
+def joint_errors(scores: Tensor, signs: Tensor, margin: float | None) -> Tensor:
+    """On a mistake, +2 for the true class's unit and -2 for the best wrong one."""
+    units = torch.arange(len(scores), device=scores.device)
+    is_true = signs > 0
+    wrong_scores = scores.masked_fill(is_true, -torch.inf)
+    is_rival = units == wrong_scores.argmax()
+    if margin is None:
+        mistake = scores.argmax() != signs.argmax()
+    else:
+        mistake = (scores * is_true).sum() - wrong_scores.max() <= margin
+    return 2 * mistake * (is_true.int() - is_rival.int())
+
+
+def reads_in_place(x: Tensor, weight: Tensor) -> bool:
+    return x.device == weight.device
+
+
+def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+    weight, bias, weight_lag, bias_lag = weights.slots
+    errors_of = joint_errors if rule.is_joint_for(examples) else independent_errors
+    updated = torch.zeros(len(order), dtype=torch.bool, device=weight.device)
+    finite = torch.ones((), dtype=torch.bool, device=weight.device)
+
+    for place, row in enumerate(order.tolist()):
+        x = take(examples.x, slice(row, row + 1)).to_dense()[0].to(weight.dtype)
+        signs = expand_to_signs(examples.targets[row], len(weight))
+
+        scores = (weight * x).sum(
+            dim=1
+        )  # Not a matrix product, which TF32 or autocast would round.
+        if bias is not None:
+            scores += bias
+        errors = errors_of(scores, signs, rule.margin).to(weight.dtype)
+        if examples.row_weights is not None:
+            errors *= examples.row_weights[row]
+
+        steps = rule.lr * errors
+        weight += steps[:, None] * x
+        if bias is not None:
+            bias += steps
+
+        late_steps = (weights.seen + place) * steps  # For averaging: see `Weights`.
+        if weight_lag is not None:
+            weight_lag += late_steps[:, None] * x
+        if bias_lag is not None:
+            bias_lag += late_steps
+
+        updated[place] = errors.any()
+        finite &= scores.isfinite().all()
+    return updated, finite

@@ -1,0 +1,15 @@
+"""The one decision of the rule, as plain arithmetic that Numba and Triton both compile."""
+
+from typing import Any
+
+
+def needs_update(lead: Any, margin: Any, loses_tie: Any, has_margin: Any) -> Any:
+    """Whether the right answer is not far enough ahead.
+
+    Args:
+        lead: y·f for a unit on its own, f_true - f_best_wrong for the joint rule.
+        margin: 0 where the rule has none.
+        loses_tie: whether a lead of 0 gives the wrong prediction.
+        has_margin: with a margin, a lead equal to it always updates.
+    """
+    return (lead < margin) | ((lead == margin) & (loses_tie | has_margin))

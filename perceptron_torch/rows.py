@@ -1,0 +1,129 @@
+"""Feature rows, dense or sparse CSR, behind the same few operations."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+SLAB_BYTES = 32 << 20
+"""Whatever has to be copied or converted is taken in pieces of about this size."""
+
+
+def as_rows(x: Any) -> Tensor:
+    """A tensor, NumPy array or SciPy sparse matrix as a tensor, sharing memory where it can."""
+    if isinstance(x, Tensor):
+        x = x.detach()
+        if x.layout == torch.strided:
+            return x
+        with _quiet_torch():
+            return x.to_sparse_csr()
+    if hasattr(x, "tocsr"):
+        x = x.tocsr()
+        return csr(*map(as_rows, (x.indptr, x.indices, x.data)), x.shape)
+    array = np.asarray(x)
+    if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
+        array = array.astype(array.dtype.newbyteorder("="), order="C")
+    if array.flags.writeable:
+        return torch.from_numpy(array)
+    with _quiet_torch():
+        return torch.from_numpy(array)
+
+
+def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    with _quiet_torch():
+        return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
+
+
+@contextmanager
+def _quiet_torch() -> Iterator[None]:
+    """Rows are only ever read, and neither warning leaves the user anything to do."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+        yield
+
+
+def row_bytes(x: Tensor) -> int:
+    """The mean size of a row once it is float32 or wider."""
+    width = max(4, x.element_size())
+    if x.is_sparse_csr:
+        return 1 + len(x.values()) * (width + 8) // max(1, x.shape[0])
+    return max(1, x.shape[1]) * width
+
+
+def slabs(count: int, bytes_each: int, budget: int = SLAB_BYTES) -> Iterator[slice]:
+    size = max(1, budget // bytes_each)
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def take(x: Tensor, index: Tensor | slice) -> Tensor:
+    """`x[index]`, which torch does not offer for sparse rows."""
+    if not x.is_sparse_csr:
+        return x[index] if isinstance(index, slice) else x.index_select(0, index.to(x.device))
+    if isinstance(index, slice):
+        index = torch.arange(*index.indices(x.shape[0]))
+    index = index.to(x.device)
+    first = x.crow_indices()[index].long()
+    lengths = x.crow_indices()[index + 1] - first
+    starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    places = torch.repeat_interleave(first - starts[:-1], lengths)
+    places += torch.arange(len(places), device=x.device)
+    columns = x.col_indices()[places].long()
+    return csr(starts, columns, x.values()[places], (len(index), x.shape[1]))
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """`tensor.to(device)`. From pinned memory a GPU fetches it while the host goes on."""
+    if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse_csr:
+        return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def class_sums(x: Tensor, labels: Tensor, classes: int) -> Tensor:
+    """The sum of each class's rows, (classes, features), in float32 or wider."""
+    dtype = torch.promote_types(x.dtype, torch.float32)
+    sums = torch.zeros(classes, x.shape[1], dtype=dtype, device=x.device)
+    if x.is_sparse_csr:
+        owners = labels.repeat_interleave(x.crow_indices().diff())
+        return sums.index_put_((owners, x.col_indices()), x.values().to(dtype), accumulate=True)
+    for part in slabs(len(x), row_bytes(x)):
+        sums += torch.zeros_like(sums).index_add_(0, labels[part], x[part].to(dtype))
+    return sums
+
+
+def require_finite(x: Tensor, what: str = "feature") -> None:
+    """Raise an error that names the first NaN or infinity in the rows (..., features)."""
+    values = x.values() if x.is_sparse_csr else x
+    if not values.is_floating_point() or values.sum().isfinite():  # One pass, no copy.
+        return
+    values = values.reshape(-1, 1 if x.is_sparse_csr else x.shape[-1])
+    for part in slabs(len(values), row_bytes(values)):
+        bad = values[part].isfinite().logical_not_()
+        if bad.any():
+            row, column = divmod(int(bad.flatten().byte().argmax()), values.shape[1])
+            row += part.start
+            kind = "NaN" if values[row, column].isnan() else "infinity"
+            if x.is_sparse_csr:
+                column = int(x.col_indices()[row])
+                row = int((x.crow_indices() <= row).sum()) - 1
+            raise ValueError(f"row {row} contains {kind} in {what} {column} (counting from 0)")
+
+
+def require_valid_sparse(x: Tensor) -> None:
+    """The kernels follow these indices without bounds checks."""
+    starts, columns = x.crow_indices(), x.col_indices()
+    ends_fit = len(starts) == x.shape[0] + 1 and starts[0] >= 0
+    ends_fit = ends_fit and starts[-1] <= len(columns) == len(x.values())
+    if not (ends_fit and (starts.diff() >= 0).all() and all_within(columns, x.shape[1])):
+        raise ValueError(f"the sparse rows' indices do not fit their shape {tuple(x.shape)}")
+
+
+def all_within(indices: Tensor, count: int) -> bool:
+    if len(indices) == 0:
+        return True
+    lowest, highest = torch.aminmax(indices)
+    return int(lowest) >= 0 and int(highest) < count
