@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from perceptron_torch import functional
-from perceptron_torch.rows import class_sums, require_finite
+from perceptron_torch.rows import as_rows, class_sums, require_finite
 from perceptron_torch.targets import checked_targets, unit_count
 
 Device = torch.device | str | None
@@ -53,7 +53,7 @@ class Perceptron(_Units):
 
         `x` is (rows, features); `y` is (rows,), as ±1, 0/1, bool or class indices.
         """
-        x, y = torch.as_tensor(x), torch.as_tensor(y)
+        x, y = as_rows(x), as_rows(y)
         if x.dim() != 2 or len(x) == 0:
             raise ValueError(f"x must be (rows, features) with some rows, got {tuple(x.shape)}")
         require_finite(x)

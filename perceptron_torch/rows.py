@@ -115,15 +115,28 @@ def require_finite(x: Tensor, what: str = "feature") -> None:
 
 def require_valid_sparse(x: Tensor) -> None:
     """The kernels follow these indices without bounds checks."""
-    starts, columns = x.crow_indices(), x.col_indices()
+    starts, columns = x.crow_indices().cpu().numpy(), x.col_indices()
     ends_fit = len(starts) == x.shape[0] + 1 and starts[0] >= 0
     ends_fit = ends_fit and starts[-1] <= len(columns) == len(x.values())
-    if not (ends_fit and (starts.diff() >= 0).all() and all_within(columns, x.shape[1])):
+    if not (ends_fit and (starts[1:] >= starts[:-1]).all() and all_within(columns, x.shape[1])):
         raise ValueError(f"the sparse rows' indices do not fit their shape {tuple(x.shape)}")
 
 
 def all_within(indices: Tensor, count: int) -> bool:
     if len(indices) == 0:
         return True
+    if indices.is_cpu:  # One pass: read as unsigned, a negative index is a huge one.
+        return int(indices.numpy().view(f"u{indices.element_size()}").max()) < count
     lowest, highest = torch.aminmax(indices)
     return int(lowest) >= 0 and int(highest) < count
+
+
+def fits_on(x: Tensor, device: torch.device) -> bool:
+    """Whether to keep rows on `device`. Those that do not fit are streamed to it."""
+    if x.device == device:
+        return True
+    if device.type != "cuda":
+        return device.type == "cpu"
+    size = x.shape[0] * row_bytes(x) if x.is_sparse_csr else x.numel() * x.element_size()
+    free, _ = torch.cuda.mem_get_info(device)
+    return size < 0.6 * free

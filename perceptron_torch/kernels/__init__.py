@@ -1,14 +1,18 @@
-"""Run the rule over these rows in this order, on whichever back end suits the weights."""
+"""Run the rule over these rows in this order, on whichever back end suits the weights.
+
+Small jobs on the CPU use NumPy: a torch call would leave its threads spinning on the cores that
+the kernel is about to need.
+"""
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +20,7 @@ from perceptron_torch import rows
 from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Backend, Examples, Rule, Weights
 from perceptron_torch.targets import checked_targets
 
-__all__ = ["Examples", "Rule", "Weights", "checked_examples", "run", "scores"]
+__all__ = ["Examples", "Rule", "Weights", "checked_examples", "classify", "run", "scores"]
 
 BACKENDS = ("auto", "reference")
 
@@ -71,7 +75,7 @@ def run(
     """
     home = weights.weight.device
     module = _module_for(examples.x, home, backend)
-    device = torch.device("cpu") if module is _load("cpu") else home
+    device = _device_for(module, weights.weight)
     in_place = device == home and all(tensor.is_contiguous() for tensor in weights.tensors)
     working = weights if in_place else weights.map(lambda t: t.to(device).contiguous())
     kernel: Backend = module.run
@@ -98,26 +102,38 @@ def run(
 
 
 def scores(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """x @ weight.T + bias, as the rule computes it: no copy of `x`, no TF32, no autocast."""
+    """x @ weight.T + bias as the rule computes it: no copy of `x`, no TF32 and no autocast."""
+    return _apply(x, weight, bias, classify=False)
+
+
+def classify(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Each row's class index (0 or 1 for one unit), without holding all the scores."""
+    return _apply(x, weight, bias, classify=True)
+
+
+def _apply(x: Tensor, weight: Tensor, bias: Tensor | None, classify: bool) -> Tensor:
     module = _module_for(x, weight.device, "auto")
-    if module is _load("cpu"):
-        weight, bias = weight.cpu(), None if bias is None else bias.cpu()
-    weight = weight.contiguous()
-    in_place = module.reads_in_place(x, weight)
-    size = rows.row_bytes(x) if not in_place else 1
-    results = []
-    for part in rows.slabs(x.shape[0], size):
-        if in_place:
-            source, order = x, torch.arange(part.start, part.stop, device=weight.device)
-        else:
-            source = _staged(rows.take(x, part), weight, module)
-            order = torch.arange(source.shape[0], device=weight.device)
-        results.append(module.scores(source, order, weight, bias))
-    result = results[0] if len(results) == 1 else torch.cat(results)
-    if not _all_finite(result):
+    device = _device_for(module, weight)
+    weight = weight.to(device).contiguous()
+    bias = None if bias is None else bias.to(device).contiguous()
+    unlabelled = Examples(x, torch.empty(1, device=x.device).expand(x.shape[0]))
+    pieces = _pieces(unlabelled, None, weight, module)
+    outcomes = [module.apply(part.x, order, weight, bias, classify) for part, order in pieces]
+    results, verdicts = zip(*outcomes, strict=True)
+    if not all(verdicts):
         rows.require_finite(x)
         raise ValueError(f"the scores overflowed {weight.dtype}: scale the features down")
-    return result
+    return results[0] if len(results) == 1 else torch.cat(results)
+
+
+def _device_for(module: ModuleType, weight: Tensor) -> torch.device:
+    return torch.device("cpu") if module is _load("cpu") else weight.device
+
+
+def _row_numbers(start: int, stop: int, device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.from_numpy(np.arange(start, stop))
+    return torch.arange(start, stop, device=device)
 
 
 def _pieces(
@@ -135,17 +151,16 @@ def _pieces(
     else:
         parts = rows.slabs(count, rows.row_bytes(x) + 16)
     for part in parts:
-        index = (
-            torch.arange(part.start, part.stop, device=x.device) if order is None else order[part]
-        )
+        index = _row_numbers(part.start, part.stop, x.device) if order is None else order[part]
         if in_place:
-            yield examples, index.to(device).contiguous()
+            yield examples, rows.send(index, device).contiguous()
             continue
         taken = examples.take(index)
         scales = None if taken.row_weights is None else rows.send(taken.row_weights, device)
-        moved = replace(taken, targets=rows.send(taken.targets, device), row_weights=scales)
-        staged = replace(moved, x=_staged(taken.x, weight, module))
-        yield staged, torch.arange(len(index), device=device)
+        staged = Examples(
+            _staged(taken.x, weight, module), rows.send(taken.targets, device), scales
+        )
+        yield staged, _row_numbers(0, len(index), device)
 
 
 def _staged(x: Tensor, weight: Tensor, module: ModuleType) -> Tensor:
@@ -157,7 +172,7 @@ def _staged(x: Tensor, weight: Tensor, module: ModuleType) -> Tensor:
 
 
 def _all_finite(tensor: Tensor) -> bool:
-    if tensor.is_cpu and tensor.numel():  # NumPy: a torch call would leave its threads spinning.
+    if tensor.is_cpu and tensor.numel():
         array = tensor.numpy()
         return math.isfinite(array.min()) and math.isfinite(array.max())
     return bool(tensor.isfinite().all())

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache
+from functools import cache, reduce
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,13 +13,15 @@ from torch import Tensor
 from perceptron_torch.kernels import cpu_scan, cpu_team
 from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Examples, Rule, Weights
 from perceptron_torch.kernels.cpu_dense import TILE_ROWS, TILE_UNITS
-from perceptron_torch.kernels.cpu_vectors import CONVERTS_FLOAT16
+from perceptron_torch.kernels.cpu_vectors import CONVERTS_FLOAT16, VECTOR_BYTES
 
 T = TypeVar("T")
 
 # In multiply-adds: what a thread must be given before waking it pays, for a call and a block.
 MIN_WORK_PER_THREAD = 2_000_000
 MIN_BLOCK_WORK_PER_THREAD = 80_000
+
+_CACHED_WEIGHT_BYTES = 12 << 20
 
 _HALF_CARRIERS = {torch.bfloat16: torch.int16}
 if CONVERTS_FLOAT16:
@@ -44,67 +46,73 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
     bias_lag = np.zeros(units, real) if bias_lag is None else bias_lag
     weight_lag = np.empty((0, 0), real) if weight_lag is None else weight_lag
     targets = examples.targets.numpy()
-    given = (
-        targets if targets.ndim == 1 else np.empty(0, np.int32),
-        targets if targets.ndim == 2 else np.empty((0, 0), np.int8),
-        np.empty(0, real) if examples.row_weights is None else examples.row_weights.numpy(),
-    )
-    joint, has_margin = rule.is_joint_for(examples), rule.margin is not None
-    has_bias = weights.bias is not None
-    settings = real(2 * rule.lr), real(rule.margin or 0), has_margin, joint, has_bias, weights.seen
-    updated = np.zeros(len(places), np.bool_)
+    labels = targets if targets.ndim == 1 else np.empty(0, np.int32)
+    signs = targets if targets.ndim == 2 else np.empty((0, 0), np.int8)
+    scales = np.empty(0, real) if examples.row_weights is None else examples.row_weights.numpy()
+    joint = rule.is_joint_for(examples)
 
-    def scan(part: slice, block: int, scores: np.ndarray, board: np.ndarray) -> bool:
+    def job_for(part: slice, shares: int = 1) -> cpu_scan.Job:
         own = _laid_out_for(examples.x, len(places), weight[part])
-        state = own, bias[part], weight_lag[part], bias_lag[part]
-        finite = cpu_scan.scan(
-            x, places, given, state, settings, part.start, block, scores, board, updated
+        block, scores = _block_for(examples.x, own)
+        shares = max(1, min(shares, block * own.size // MIN_BLOCK_WORK_PER_THREAD))
+        return cpu_scan.Job(
+            *(x, places, labels, signs, scales),
+            *(own, bias[part], weight_lag[part], bias_lag[part]),
+            *(np.zeros(len(places), np.bool_), scores, cpu_team.new_board(shares)),
+            block=block,
+            first_unit=part.start,
+            seen=weights.seen,
+            full_step=real(2 * rule.lr),
+            margin=real(rule.margin or 0),
+            has_margin=rule.margin is not None,
+            has_bias=weights.bias is not None,
+            joint=joint,
         )
-        if not np.may_share_memory(own, weight):
-            weight[part] = own
-        return bool(finite)
 
-    def scan_alone(part: slice) -> bool:
-        block, scores = _block_for(examples.x, weight[part])
-        return scan(part, block, scores, cpu_team.new_board(1))
-
-    threads = _thread_count(examples.x, len(places), units)
-    if not joint:  # Units that learn alone can be split among threads outright.
-        parts = _split(units, min(threads, units))
-        finite = all(_in_threads(lambda thread: scan_alone(parts[thread]), len(parts)))
-        return torch.from_numpy(updated), finite
-
-    block, scores = _block_for(examples.x, weight)
-    shares = 1 if examples.x.is_sparse_csr else block * weight.size // MIN_BLOCK_WORK_PER_THREAD
-    board = cpu_team.new_board(max(1, min(threads, shares, units // TILE_UNITS)))
-
-    def play(share: int) -> bool:
-        if share:
-            cpu_team.help_score(x, places, block, weight, bias, scores, board, share)
-            return True
+    def scan(job: cpu_scan.Job) -> tuple[np.ndarray, bool]:
         try:
-            return scan(slice(0, units), block, scores, board)
+            finite = (cpu_scan.scan_one_unit if units == 1 else cpu_scan.scan_units)(job)
         finally:
-            cpu_team.dismiss(board)
+            cpu_team.dismiss(job.board)
+        if not np.may_share_memory(job.weight, weight):
+            weight[job.first_unit :][: len(job.weight)] = job.weight
+        return job.updated, finite
 
-    finite = all(_in_threads(play, len(board)))
+    # A thread with less than a tile of units would read every row for next to nothing.
+    threads = max(1, min(units // TILE_UNITS, _thread_count(examples.x, len(places), units)))
+    if not joint:  # Units that learn alone can be split among threads outright.
+        parts = _split(units, threads)
+        flags, verdicts = zip(*_in_threads(lambda i: scan(job_for(parts[i])), threads), strict=True)
+        return torch.from_numpy(reduce(np.logical_or, flags)), all(verdicts)
+
+    job = job_for(slice(0, units), 1 if examples.x.is_sparse_csr else threads)
+
+    def play(share: int) -> Any:
+        if share == 0:
+            return scan(job)
+        return cpu_team.help_score(x, places, job.block, weight, bias, job.scores, job.board, share)
+
+    updated, finite = _in_threads(play, len(job.board))[0]
     return torch.from_numpy(updated), finite
 
 
-def scores(x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The scores of rows `x[order]`, with the same bits as training sees."""
+def apply(
+    x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
+) -> tuple[Tensor, bool]:
+    """The scores of rows `x[order]`, or their class indices; and whether the scores were finite."""
     arrays, places = _as_arrays(x), order.numpy()
     w = _laid_out_for(x, len(places), weight.numpy())
     b = np.zeros(len(w), w.dtype) if bias is None else bias.numpy()
-    out = np.empty((len(places), len(w)), w.dtype)
+    kept = np.empty((0 if classify else len(places), len(w)), w.dtype)
+    picks = np.empty(len(places) if classify else 0, np.int64)
     parts = _split(len(places), _thread_count(x, len(places), max(4, len(w))))
 
-    def score(thread: int) -> None:
-        part = parts[thread]
-        cpu_scan.score_all(arrays, places[part], w, b, *_block_for(x, w), out[part])
+    def score(thread: int) -> bool:
+        part, room = parts[thread], _block_for(x, w)
+        return cpu_scan.score_all(arrays, places[part], w, b, *room, kept[part], picks[part])
 
-    _in_threads(score, len(parts))
-    return torch.from_numpy(out)
+    finite = all(_in_threads(score, len(parts)))
+    return torch.from_numpy(picks if classify else kept), finite
 
 
 def _as_arrays(x: Tensor) -> Any:
@@ -130,8 +138,11 @@ def _block_for(x: Tensor, weight: np.ndarray) -> tuple[int, np.ndarray]:
     A longer block reads the weights less often, but has more rows to score again after a mistake.
     """
     units = len(weight)
-    block = 1 if x.is_sparse_csr else TILE_ROWS * min(4, 1 + units // 32)
-    return block, np.empty((block + TILE_ROWS, units), weight.dtype)
+    tiles = 1 if units < 32 else 2 if weight.nbytes < _CACHED_WEIGHT_BYTES else 8
+    block = tiles * TILE_ROWS
+    if x.is_sparse_csr:
+        block = 2 if units == 1 else 1
+    return block, np.empty((block + TILE_ROWS, units + VECTOR_BYTES // 4), weight.dtype)
 
 
 def _thread_count(x: Tensor, rows: int, units: int) -> int:

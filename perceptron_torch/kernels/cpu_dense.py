@@ -74,9 +74,10 @@ def _tile_scorer(units: int, prefetched_rows: int) -> Any:
     return score_tile
 
 
-score_wide_tile = _tile_scorer(TILE_UNITS, prefetched_rows=2)
-score_narrow_tile = _tile_scorer(1, prefetched_rows=TILE_ROWS)
-rescore_narrow_tile = _tile_scorer(1, prefetched_rows=0)
+wide_tile = _tile_scorer(TILE_UNITS, prefetched_rows=0)
+narrow_tile = _tile_scorer(1, prefetched_rows=0)
+prefetching_wide_tile = _tile_scorer(TILE_UNITS, prefetched_rows=TILE_ROWS)
+prefetching_narrow_tile = _tile_scorer(1, prefetched_rows=TILE_ROWS)
 
 
 @intrinsic

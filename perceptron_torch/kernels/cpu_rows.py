@@ -12,11 +12,16 @@ from numba.extending import overload
 
 from perceptron_torch.kernels import cpu_dense as dense
 from perceptron_torch.kernels import cpu_sparse as sparse
-from perceptron_torch.kernels.compiling import OPTIONS
+from perceptron_torch.kernels.compiling import OPTIONS, helper
 from perceptron_torch.kernels.cpu_dense import TILE_ROWS, TILE_UNITS
 
 _SPARSE_ROWS_AHEAD = 4
 _DENSE_BYTES_AHEAD = 2048
+
+
+@helper
+def _row_at(order: Any, place: int) -> Any:
+    return order[min(place, len(order) - 1)]
 
 
 def _chosen_by_type(choose: Callable[..., Any]) -> Any:
@@ -38,18 +43,26 @@ def score_block(
     ) -> None:
         (start, stop), (unit, last) = span, units
         distance = max(stop - start, min(32, _DENSE_BYTES_AHEAD // (x.shape[1] * x.itemsize)))
-        turn = 0
-        while unit + TILE_UNITS <= last:
-            for place in range(start, stop, TILE_ROWS):
-                ahead, line = place + distance + turn, place - start
-                dense.score_wide_tile(x, order, place, ahead, weight, bias, unit, scores, line)
-            unit += TILE_UNITS
-            turn = 2 - turn  # A wide tile prefetches half of the coming rows.
         while unit < last:
+            is_first = unit == units[0]
+            if not is_first and 1 < last - unit < TILE_UNITS <= last - units[0]:
+                unit = last - TILE_UNITS  # One overlapping wide tile beats several narrow ones.
+            is_wide = unit + TILE_UNITS <= last
             for place in range(start, stop, TILE_ROWS):
                 ahead, line = place + distance, place - start
-                dense.score_narrow_tile(x, order, place, ahead, weight, bias, unit, scores, line)
-            unit += 1
+                if is_wide and is_first:
+                    dense.prefetching_wide_tile(
+                        x, order, place, ahead, weight, bias, unit, scores, line
+                    )
+                elif is_wide:
+                    dense.wide_tile(x, order, place, ahead, weight, bias, unit, scores, line)
+                elif is_first:
+                    dense.prefetching_narrow_tile(
+                        x, order, place, ahead, weight, bias, unit, scores, line
+                    )
+                else:
+                    dense.narrow_tile(x, order, place, ahead, weight, bias, unit, scores, line)
+            unit += TILE_UNITS if is_wide else 1
 
     units_side_by_side = weight.layout == "F"
 
@@ -57,19 +70,25 @@ def score_block(
         x: Any, order: Any, span: Any, weight: Any, bias: Any, units: Any, scores: Any
     ) -> None:
         starts, columns, values = x
-        end = len(order) - 1
-        for place in range(span[0], span[1]):
-            dense.prefetch(starts, order[min(place + 2 * _SPARSE_ROWS_AHEAD, end)])
-            coming = order[min(place + _SPARSE_ROWS_AHEAD, end)]
-            sparse.prefetch_entries(columns, values, starts[coming], starts[coming + 1])
-            start, stop = starts[order[place]], starts[order[place] + 1]
-            sums = scores[place - span[0]]
-            if units_side_by_side:  # Sparse work is never shared, so these are all the units.
-                sparse.sparse_dots(columns, values, start, stop, weight, sums)
-            for unit in range(units[0], units[1]):
-                if not units_side_by_side:
-                    sums[unit] = sparse.sparse_dot(columns, values, start, stop, weight, unit)
+        start, stop = span
+        for place in range(start, stop):
+            dense.prefetch(starts, _row_at(order, place + 2 * _SPARSE_ROWS_AHEAD))
+            coming = _row_at(order, place + _SPARSE_ROWS_AHEAD)
+            # For a pair of rows only the head, since `sparse_dot_pair` requests the rest.
+            end = starts[coming + 1] if units_side_by_side else starts[coming]
+            sparse.prefetch_entries(columns, values, starts[coming], end)
+        if units_side_by_side:  # Sparse work is never shared, so these are all the units.
+            row, sums = order[start], scores[0]
+            sparse.sparse_dots(columns, values, starts[row], starts[row + 1], weight, sums)
+            for unit in range(len(weight)):
                 sums[unit] += bias[unit]
+        else:
+            one, other = order[start], order[stop - 1]
+            spans = starts[one], starts[one + 1], starts[other], starts[other + 1]
+            nexts = starts[_row_at(order, stop)], starts[_row_at(order, stop + 1)]
+            for unit in range(units[0], units[1]):
+                pair = sparse.sparse_dot_pair(columns, values, spans, nexts, weight, unit)
+                scores[0, unit], scores[1, unit] = pair[0] + bias[unit], pair[1] + bias[unit]
 
     return dense_rows if isinstance(x, types.Array) else sparse_rows
 
@@ -85,12 +104,12 @@ def rescore(
     ) -> None:
         for later in range(place + 1, span[1], TILE_ROWS):
             line = later - span[0]
-            dense.rescore_narrow_tile(x, order, later, 0, weight, bias, unit, scores, line)
+            dense.narrow_tile(x, order, later, 0, weight, bias, unit, scores, line)
 
     def sparse_rows(
         x: Any, order: Any, span: Any, place: Any, weight: Any, bias: Any, unit: Any, scores: Any
     ) -> None:
-        """A sparse block is one row."""
+        """With several units, a sparse block is one row."""
 
     return dense_rows if isinstance(x, types.Array) else sparse_rows
 

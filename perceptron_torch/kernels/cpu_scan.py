@@ -1,113 +1,163 @@
-"""The compiled loop over the rows.
+"""The compiled loops over the rows.
 
 A block of rows is scored at once, at the speed of a matrix product. The rows are then judged in
 order, and after each update the block's later rows are scored again on the unit that changed. So
 every row is judged by exactly the weights that the row-by-row rule would have.
 
 Absent arrays (no row weights, no averaging) are empty, so that one compilation serves all modes.
+The scans return whether all scores were finite.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from perceptron_torch.kernels import update
 from perceptron_torch.kernels.compiling import compiled, helper
 from perceptron_torch.kernels.cpu_dense import prefetch
 from perceptron_torch.kernels.cpu_rows import add_row, rescore, score_block
+from perceptron_torch.kernels.cpu_search import first_reaching, highest_other
 from perceptron_torch.kernels.cpu_team import score_together
 
 _needs_update = helper(update.needs_update)
 _TARGETS_AHEAD = 16
 
 
-@compiled
-def scan(
-    x: Any,
-    order: Any,
-    examples: Any,
-    weights: Any,
-    settings: Any,
-    first_unit: int,
-    block: int,
-    scores: Any,
-    board: Any,
-    updated: Any,
-) -> bool:
-    """Train `weights`, the units from `first_unit` on. Returns whether all scores were finite."""
-    labels, signs, row_weights = examples
-    weight, bias, weight_lag, bias_lag = weights
-    full_step, margin, has_margin, joint, has_bias, seen = settings
-    real = weight.dtype.type
-    units, count = len(weight), len(order)
-    finite = True
-
-    for start in range(0, count, block):
-        span = start, min(start + block, count)
-        score_together(x, order, span, weight, bias, scores, board)
-        for place in range(span[0], span[1]):
-            row, line = order[place], scores[place - start]
-            coming = order[min(place + _TARGETS_AHEAD, count - 1)]
-            label = -1
-            if len(labels):
-                prefetch(labels, coming)
-                label = labels[row] - first_unit
-            else:
-                prefetch(signs, coming)
-
-            # The units that may need an update are first, first + stride, ... up to last.
-            first, last, stride = 0, units, 1
-            wrong = False
-            for unit in range(units):
-                finite &= line[unit] - line[unit] == 0
-            if joint:
-                rival = _best_other(line, label)
-                wrong = _needs_update(line[label] - line[rival], margin, rival < label, has_margin)
-                if not wrong:
-                    continue
-                first, last, stride = min(label, rival), max(label, rival) + 1, abs(label - rival)
-
-            unit = first - stride
-            while unit + stride < last:
-                unit += stride
-                positive = unit == label if len(labels) else signs[row, first_unit + unit] > 0
-                sign = real(2 * positive - 1)
-                if not (wrong or _needs_update(sign * line[unit], margin, positive, has_margin)):
-                    continue
-                step = sign * full_step
-                if len(row_weights):
-                    if row_weights[row] == 0:
-                        break
-                    step *= row_weights[row]
-                updated[place] = True
-                add_row(weight, unit, step, x, row)
-                if has_bias:
-                    bias[unit] += step
-                rescore(x, order, span, place, weight, bias, unit, scores)
-                if len(weight_lag):
-                    late_step = real(seen + place) * step
-                    add_row(weight_lag, unit, late_step, x, row)
-                    bias_lag[unit] += late_step
-    return finite
+class Job(NamedTuple):
+    x: Any
+    order: np.ndarray
+    labels: np.ndarray  # Either these class indices,
+    signs: np.ndarray  # or these ±1 for each unit.
+    row_weights: np.ndarray
+    weight: np.ndarray  # The units from `first_unit` on.
+    bias: np.ndarray
+    weight_lag: np.ndarray
+    bias_lag: np.ndarray
+    updated: np.ndarray
+    scores: np.ndarray
+    board: np.ndarray
+    block: int
+    first_unit: int
+    seen: int
+    full_step: Any
+    margin: Any
+    has_margin: bool
+    has_bias: bool
+    joint: bool
 
 
 @helper
-def _best_other(scores: Any, label: int) -> int:
-    """The first unit with the highest score, leaving out `label`."""
-    best = 1 if label == 0 else 0
-    highest = scores[best]
-    for unit in range(len(scores)):
-        if scores[unit] > highest and unit != label:
-            best, highest = unit, scores[unit]
-    return best
+def _move(job: Job, place: int, unit: int, sign: Any) -> None:
+    """Move `unit` towards the row at `place` (sign +1) or away from it (sign -1)."""
+    row, step = job.order[place], sign * job.full_step
+    if len(job.row_weights):
+        if job.row_weights[row] == 0:
+            return
+        step *= job.row_weights[row]
+    job.updated[place] = True
+    add_row(job.weight, unit, step, job.x, row)
+    if job.has_bias:
+        job.bias[unit] += step
+    if len(job.weight_lag):
+        late_step = job.weight.dtype.type(job.seen + place) * step
+        add_row(job.weight_lag, unit, late_step, job.x, row)
+        job.bias_lag[unit] += late_step
+
+
+@compiled
+def scan_one_unit(job: Job) -> bool:
+    """Two classes. A row costs so little here that the loops over units would double it."""
+    order, scores, count = job.order, job.scores, len(job.order)
+    place = 0
+    while place < count:
+        start, stop = place, min(place + job.block, count)
+        score_block(job.x, order, (start, stop), job.weight, job.bias, (0, 1), scores)
+        while place < stop:
+            prefetch(job.signs, order[np.uint64(min(place + _TARGETS_AHEAD, count - 1))])
+            sign = job.weight.dtype.type(job.signs[np.uint64(order[np.uint64(place)]), 0])
+            lead = sign * scores[np.uint64(place - start), 0]
+            place += 1
+            if job.margin < lead < np.inf:
+                continue
+            if not np.isfinite(lead):
+                return False
+            if _needs_update(lead, job.margin, sign > 0, job.has_margin):
+                _move(job, place - 1, 0, sign)
+                break
+    return True
+
+
+@compiled
+def scan_units(job: Job) -> bool:
+    x, order, weight, bias, scores = job.x, job.order, job.weight, job.bias, job.scores
+    units, count, real = len(weight), len(order), weight.dtype.type
+    for start in range(0, count, job.block):
+        span = start, min(start + job.block, count)
+        score_together(x, order, span, weight, bias, scores, job.board)
+        for place in range(span[0], span[1]):
+            row, line, label = order[place], place - start, -1
+            if len(job.labels):
+                prefetch(job.labels, order[min(place + _TARGETS_AHEAD, count - 1)])
+                label = job.labels[row] - job.first_unit
+            highest = highest_other(scores, line, units, label)
+            if np.isnan(highest):
+                return False
+
+            rival = -1
+            if job.joint:
+                lead = scores[line, label] - highest
+                if lead > job.margin:
+                    continue
+                rival = first_reaching(scores, line, 0, units, highest)
+                if rival == label:
+                    rival = first_reaching(scores, line, label + 1, units, highest)
+                if not _needs_update(lead, job.margin, rival < label, job.has_margin):
+                    continue
+
+            unit = _next_suspect(job, line, 0, label, rival, highest)
+            while unit < units:
+                positive = unit == label
+                if len(job.signs):
+                    positive = job.signs[row, job.first_unit + unit] > 0
+                sign = real(2 * positive - 1)
+                lead = sign * scores[line, unit]
+                if job.joint or _needs_update(lead, job.margin, positive, job.has_margin):
+                    _move(job, place, unit, sign)
+                    rescore(x, order, span, place, weight, bias, unit, scores)
+                unit = _next_suspect(job, line, unit + 1, label, rival, highest)
+    return True
+
+
+@helper
+def _next_suspect(job: Job, line: int, start: int, label: int, rival: int, highest: Any) -> int:
+    """The first unit from `start` on that may need an update, or a number past the last unit."""
+    if len(job.signs):
+        return start
+    other = units = len(job.weight)
+    if job.joint:
+        other = rival if rival >= start else units
+    elif highest >= -job.margin:
+        other = first_reaching(job.scores, line, start, units, -job.margin)
+    return min(other, label) if label >= start else other
 
 
 @compiled
 def score_all(
-    x: Any, order: Any, weight: Any, bias: Any, block: int, scores: Any, out: Any
-) -> None:
-    """out[i] = the scores of row order[i]."""
+    x: Any, order: Any, weight: Any, bias: Any, block: int, scores: Any, kept: Any, picks: Any
+) -> bool:
+    """Fill `kept` with the scores of the rows in `order` or, if it is empty, `picks` with classes."""
+    units, finite = len(weight), True
     for start in range(0, len(order), block):
         span = start, min(start + block, len(order))
-        score_block(x, order, span, weight, bias, (0, len(weight)), scores)
-        for place in range(span[0], span[1]):
-            for unit in range(len(weight)):
-                out[place, unit] = scores[place - start, unit]
+        score_block(x, order, span, weight, bias, (0, units), scores)
+        for line in range(span[1] - start):
+            highest = scores[line, 0] if units == 1 else highest_other(scores, line, units, -1)
+            finite &= np.isfinite(highest)
+            if len(kept):
+                for unit in range(units):
+                    kept[start + line, unit] = scores[line, unit]
+            elif units == 1:
+                picks[start + line] = highest > 0
+            else:
+                picks[start + line] = first_reaching(scores, line, 0, units, highest)
+    return finite

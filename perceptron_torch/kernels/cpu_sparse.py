@@ -8,18 +8,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from perceptron_torch.kernels.cpu_vectors import I64, Array, Vectors, emit_prefetch, emitter, loop
+from perceptron_torch.kernels.cpu_vectors import (
+    I64,
+    Array,
+    Vectors,
+    at_most,
+    emit_prefetch,
+    emitter,
+    loop,
+)
+
+
+def _entry(builder: Any, columns: Array, values: Array, entry: Any) -> tuple[Any, Any]:
+    column = builder.sext(builder.load(builder.gep(columns.data, [entry])), I64)
+    return column, builder.load(builder.gep(values.data, [entry]))
 
 
 @contextmanager
 def _entries(builder: Any, columns: Array, values: Array, *span: Any) -> Iterator[tuple[Any, Any]]:
     with loop(builder, *span) as entry:
-        column = builder.sext(builder.load(builder.gep(columns.data, [entry])), I64)
-        yield column, builder.load(builder.gep(values.data, [entry]))
+        yield _entry(builder, columns, values, entry)
 
 
 def _signature(result: Any, columns: Any, values: Any, *others: Any) -> Any:
@@ -27,23 +40,57 @@ def _signature(result: Any, columns: Any, values: Any, *others: Any) -> Any:
 
 
 @intrinsic
-def sparse_dot(
-    _: Any, columns: Any, values: Any, start: Any, stop: Any, weight: Any, unit: Any
+def sparse_dot_pair(
+    _: Any, columns: Any, values: Any, spans: Any, coming: Any, weight: Any, unit: Any
 ) -> Any:
-    """weight[unit] · the row whose entries are start to stop."""
+    """weight[unit] · row for two rows, whose entries are `spans` = (start, stop, start, stop).
 
-    def emit(builder: Any, columns: Array, values: Array, start: Any, stop: Any, *rest: Any) -> Any:
+    Each addition waits for the one before, so two rows side by side take the time of one. The
+    two rows that start at `coming` are prefetched a little at a time: a burst would stall.
+    """
+
+    def emit(
+        builder: Any, columns: Array, values: Array, spans: Any, coming: Any, *rest: Any
+    ) -> Any:
         weight, unit = rest
         vectors = Vectors(builder, weight.dtype)
-        sums = cgutils.alloca_once_value(builder, vectors.zero)
-        lanes, unit_row = builder.bitcast(sums, vectors.element.as_pointer()), weight.address(unit)
-        with _entries(builder, columns, values, start, stop) as (column, value):
-            lane = builder.gep(lanes, [builder.and_(column, I64(vectors.lanes - 1))])
-            w = builder.load(builder.gep(unit_row, [column]))
-            builder.store(vectors.multiply_add(value, w, builder.load(lane)), lane)
-        return vectors.sum_each([builder.load(sums)])[0]
+        unit_row, lanes = weight.address(unit), range(vectors.lanes)
+        bits = ir.VectorType(ir.IntType(weight.dtype.bitwidth), vectors.lanes)
+        masks = ir.ArrayType(bits, vectors.lanes)([[-(i == j) for i in lanes] for j in lanes])
+        table = cgutils.global_constant(builder, "lane_masks", masks)
 
-    return emitter(_signature(weight.dtype, columns, values, weight, types.int64), emit)
+        def add(total: Any, entry: Any) -> None:
+            column, value = _entry(builder, columns, values, entry)
+            lane = builder.and_(column, I64(vectors.lanes - 1))
+            mask = builder.load(builder.gep(table, [I64(0), lane]))
+            alone = builder.and_(builder.bitcast(vectors.splat(value), bits), mask)
+            alone = builder.bitcast(alone, vectors.type)
+            w = vectors.splat(builder.load(builder.gep(unit_row, [column])))
+            builder.store(vectors.multiply_add(alone, w, builder.load(total)), total)
+
+        ends = [builder.sext(end, I64) for end in cgutils.unpack_tuple(builder, spans)]
+        starts, stops = ends[::2], ends[1::2]
+        sums = [cgutils.alloca_once_value(builder, vectors.zero) for _ in starts]
+        shared = at_most(builder, *map(builder.sub, stops, starts))
+        streams = [
+            builder.bitcast(builder.gep(array.data, [start]), values.data.type)
+            for start in cgutils.unpack_tuple(builder, coming)
+            for array in (columns, values)
+        ]
+        turns = cgutils.alloca_once_value(builder, cgutils.pack_array(builder, streams))
+        with loop(builder, I64(0), shared) as offset:
+            stream = builder.load(builder.gep(turns, [I64(0), builder.and_(offset, I64(3))]))
+            emit_prefetch(builder, builder.gep(stream, [builder.add(offset, I64(4))]))
+            for total, start in zip(sums, starts, strict=True):
+                add(total, builder.add(start, offset))
+        for total, start, stop in zip(sums, starts, stops, strict=True):
+            with loop(builder, builder.add(start, shared), stop) as entry:
+                add(total, entry)
+        return cgutils.pack_array(builder, vectors.sum_each(list(map(builder.load, sums))))
+
+    return emitter(
+        types.UniTuple(weight.dtype, 2)(columns, values, spans, coming, weight, types.int64), emit
+    )
 
 
 @intrinsic

@@ -60,10 +60,12 @@ class Vectors:
     def shuffle(self, a: Any, b: Any, picks: Sequence[int]) -> Any:
         return self.builder.shuffle_vector(a, b, ir.VectorType(I32, len(picks))(list(picks)))
 
-    def first_lanes(self, count: Any) -> Any:
-        """A mask of the first `count` lanes."""
+    def lanes_where(self, comparison: str, number: Any) -> Any:
+        """A mask of the lanes whose position compares so with `number`."""
         lanes = ir.VectorType(I32, self.lanes)(list(range(self.lanes)))
-        return self.builder.icmp_signed("<", lanes, self.splat(self.builder.trunc(count, I32)))
+        return self.builder.icmp_signed(
+            comparison, lanes, self.splat(self.builder.trunc(number, I32))
+        )
 
     def load(self, array: Array, row: Any, offset: Any, mask: Any = None) -> Any:
         """The vector at `row[offset:]` in this dtype, with zeros in the masked lanes."""
@@ -98,21 +100,18 @@ class Vectors:
         suffix = self._suffix(self.element) if a.type == self.type else self.element.intrinsic_name
         return call(self.builder, f"llvm.fmuladd.{suffix}", a.type, a, b, total)
 
-    def sum_each(self, vectors: list[Any]) -> list[Any]:
+    def sum_each(self, vectors: list[Any], add: Any = None) -> list[Any]:
         """The sum of each vector's lanes, always by adding the upper half to the lower.
 
         Vectors are folded in pairs, so that every addition does a whole vector's work.
         """
-        count, width = len(vectors), self.lanes
+        count, width, add = len(vectors), self.lanes, add or self.builder.fadd
         while width > 1:
             width //= 2
             lower = [lane for lane in range(2 * self.lanes) if lane // width % 2 == 0]
             upper = [lane + width for lane in lower]
-            pairs = zip(vectors[::2], [*vectors[1::2], self.type(ir.Undefined)], strict=False)
-            vectors = [
-                self.builder.fadd(self.shuffle(a, b, lower), self.shuffle(a, b, upper))
-                for a, b in pairs
-            ]
+            pairs = zip(vectors[::2], [*vectors[1::2], vectors[-1]], strict=False)
+            vectors = [add(self.shuffle(a, b, lower), self.shuffle(a, b, upper)) for a, b in pairs]
         places = (divmod(index, self.lanes) for index in range(count))
         return [self.builder.extract_element(vectors[which], I32(lane)) for which, lane in places]
 
@@ -123,7 +122,7 @@ class Vectors:
         with loop(self.builder, I64(0), whole, self.lanes) as offset:
             yield offset, None
         with self.builder.if_then(self.builder.icmp_signed("!=", rest, I64(0))):
-            yield whole, self.first_lanes(rest)
+            yield whole, self.lanes_where("<", rest)
 
     def _suffix(self, element: Any) -> str:
         return f"v{self.lanes}{element.intrinsic_name}"
@@ -131,8 +130,20 @@ class Vectors:
 
 @contextmanager
 def loop(builder: Any, start: Any, stop: Any, stride: int = 1) -> Iterator[Any]:
-    with cgutils.for_range_slice(builder, start, stop, I64(stride)) as (index, _):
-        yield index
+    """A counted loop. LLVM's unrolling costs short rows more than it saves long ones."""
+    body, end = builder.append_basic_block("body"), builder.append_basic_block("end")
+    counter = cgutils.alloca_once_value(builder, start)
+    builder.cbranch(builder.icmp_signed("<", start, stop), body, end)
+    builder.position_at_end(body)
+    index = builder.load(counter)
+    yield index
+    following = builder.add(index, I64(stride))
+    builder.store(following, counter)
+    repeat = builder.cbranch(builder.icmp_signed("<", following, stop), body, end)
+    hints = ir.MDValue(builder.module, [], name=str(len(builder.module.metadata)))
+    hints.operands = hints, builder.module.add_metadata(["llvm.loop.unroll.disable"])
+    repeat.set_metadata("llvm.loop", hints)
+    builder.position_at_end(end)
 
 
 def at_most(builder: Any, value: Any, limit: Any) -> Any:
@@ -141,8 +152,8 @@ def at_most(builder: Any, value: Any, limit: Any) -> Any:
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
     pointer = builder.bitcast(pointer, cgutils.voidptr_t)
-    read, keep_close, data = I32(0), I32(3), I32(1)
-    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, keep_close, data)
+    read, to_level_two, data = I32(0), I32(2), I32(1)
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, to_level_two, data)
 
 
 def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

@@ -1,9 +1,7 @@
 """The one decision of the rule, as plain arithmetic that Numba and Triton both compile."""
 
-from typing import Any
 
-
-def needs_update(lead: Any, margin: Any, loses_tie: Any, has_margin: Any) -> Any:
+def needs_update(lead: float, margin: float, loses_tie: int, has_margin: int) -> int:
     """Whether the right answer is not far enough ahead.
 
     Args:

@@ -1,0 +1,147 @@
+"""What scikit-learn users pass, brought to the forms that the kernels take."""
+
+from numbers import Integral
+from typing import Any
+
+import numpy as np
+import torch
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
+from torch import Tensor
+
+from perceptron_torch import rows
+
+_FLOATS = [np.float64, np.float32, np.float16]
+
+
+def features(estimator: Any, X: Any, reset: bool) -> Tensor:
+    """Rows as a tensor, not copied if they are usable as they are.
+
+    NaN is left for the kernels to find, which saves a pass over the rows.
+    """
+    is_plain = isinstance(X, np.ndarray) and X.dtype in _FLOATS and X.flags.c_contiguous
+    is_plain = is_plain and type(X) is np.ndarray and X.ndim == 2 and X.size > 0
+    if is_plain or isinstance(X, Tensor | np.memmap):
+        x = rows.as_rows(X)
+        if x.dim() != 2 or 0 in x.shape or x.is_complex():
+            raise ValueError(
+                f"X must be real numbers of shape (rows, features), got {x.dtype} {tuple(x.shape)}. "
+                "Reshape your data if it is one row or one feature."
+            )
+        validate_data(estimator, X, reset=reset, skip_check_array=True)
+    else:
+        is_narrow = getattr(getattr(X, "dtype", None), "itemsize", 8) <= 2
+        dtypes = _FLOATS[1:] if is_narrow else _FLOATS
+        options = {"accept_sparse": "csr", "dtype": dtypes, "ensure_all_finite": False}
+        x = rows.as_rows(validate_data(estimator, X, reset=reset, order="C", **options))
+    if x.is_sparse_csr and not reset:
+        rows.require_valid_sparse(x)
+    return x
+
+
+def on_host(values: Any) -> Any:
+    return values.detach().cpu().numpy() if isinstance(values, Tensor) else values
+
+
+def labels(estimator: Any, y: Any) -> np.ndarray:
+    if y is None:
+        raise ValueError(
+            f"{type(estimator).__name__} requires y to be passed, but the target y is None"
+        )
+    y = on_host(y)
+    return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
+
+
+def classes_of(y: np.ndarray) -> np.ndarray:
+    try:
+        classes = _distinct(y)
+    except TypeError as error:
+        raise ValueError(f"y has missing labels, or labels of mixed types: {error}") from None
+    if y.dtype.kind not in "biuU":
+        # Repeated, or scikit-learn would warn that every row has a class of its own.
+        check_classification_targets(np.repeat(classes, 3))
+    if len(classes) < 2:
+        raise ValueError(
+            f"y has {len(classes)} class, {classes.tolist()}; training needs two or more"
+        )
+    return classes
+
+
+def _distinct(y: np.ndarray) -> np.ndarray:
+    """`np.unique`, which on the usual labels would take as long as an epoch."""
+    if y.dtype == object:
+        return np.array(sorted(set(y)), dtype=object)
+    guess = np.unique(y[:: 1 + len(y) // 256])
+    if len(guess) > 4:
+        return np.unique(y)
+    unseen = np.logical_and.reduce([y != label for label in guess], initial=True)
+    return np.union1d(guess, y[unseen]) if np.any(unseen) else guess
+
+
+def class_indices(y: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
+    if len(y) != count:
+        raise ValueError(f"X has {count} rows, but y has {len(y)} labels")
+    if len(classes) == 2:
+        indices = y == classes[1]
+        known = indices | (y == classes[0])
+    elif y.dtype == object or classes.dtype == object:
+        places = {label: place for place, label in enumerate(classes.tolist())}
+        indices = np.fromiter((places.get(label, -1) for label in y.tolist()), np.int32, count)
+        known = indices >= 0
+    else:
+        indices = np.searchsorted(classes[:-1], y).astype(np.int32)
+        known = classes[indices] == y
+    if not known.all():
+        stranger = y[~known][:1].tolist()[0]
+        raise ValueError(f"y has the label {stranger!r}, which is not among the classes {classes}")
+    return indices
+
+
+def row_weights(
+    class_weight: Any, sample_weight: Any, classes: np.ndarray, indices: np.ndarray, partial: bool
+) -> np.ndarray | None:
+    """Each row's sample weight times its class's weight."""
+    if class_weight is None and sample_weight is None:
+        return None
+    given = on_host(1.0 if sample_weight is None else sample_weight)
+    if np.isscalar(given):
+        given = np.full(len(indices), given)
+    scales = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if scales.shape != indices.shape:
+        raise ValueError(f"sample_weight has shape {scales.shape}, expected {indices.shape}")
+
+    indices = indices.astype(np.intp)
+    if class_weight == "balanced":
+        totals = np.bincount(indices, scales, len(classes))
+        shares = totals.sum() / len(classes) / np.where(totals > 0, totals, 1)
+        scales = scales * shares[indices]
+    elif isinstance(class_weight, dict):
+        known = classes.tolist()
+        strangers = set(class_weight) - set(known)
+        # A fold may lack a rare class, but then the other classes all have a weight.
+        if strangers and not set(known) <= set(class_weight):
+            raise ValueError(f"class_weight names {strangers}, which are not among {classes}")
+        scales = scales * np.array([class_weight.get(label, 1.0) for label in known])[indices]
+    elif class_weight is not None:
+        raise ValueError(f"class_weight must be 'balanced', a dict or None, not {class_weight!r}")
+    if not partial and not scales.any():
+        raise ValueError("every row's weight is zero, so there is nothing to learn from")
+    return scales
+
+
+def seed_of(random_state: Any) -> int:
+    if isinstance(random_state, Integral):
+        return int(random_state)
+    return int(check_random_state(random_state).randint(2**31))
+
+
+def is_present(device: torch.device) -> bool:
+    return device.type != "cuda" or (device.index or 0) < torch.cuda.device_count()
+
+
+def device_for(asked: torch.device | str | None, x: Tensor) -> torch.device:
+    device = x.device if asked is None else torch.device(asked)
+    if not is_present(device):
+        raise ValueError(f"device={asked!r} was asked for, but torch finds no such GPU")
+    return torch.empty(0, device=device).device  # "cuda" becomes "cuda:0".
