@@ -32,6 +32,11 @@ def decide(scores: Tensor) -> Tensor:
     return scores.argmax(dim=-1)
 
 
+def class_indices(scores: Tensor) -> Tensor:
+    """As `decide`, with 0 and 1 for one unit."""
+    return decide(scores).clamp(min=0)
+
+
 def squared_error(outputs: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
     """E = Σ (output - y)² over the units, with y in {-1, +1}.
 

@@ -1,5 +1,6 @@
 """The three models, as torch modules."""
 
+import math
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Self
@@ -66,11 +67,15 @@ class Perceptron(_Units):
         if not counts.all():
             raise ValueError(f"class {int(counts.argmin())} has no rows, so it has no mean")
 
-        means = class_sums(x, labels, classes) / counts[:, None]
+        return cls.from_means(class_sums(x, labels, classes) / counts[:, None])
+
+    @classmethod
+    def from_means(cls, means: Tensor) -> Self:
+        """The same, from the means (classes, features): w_k = m_k and b_k = -‖m_k‖²/2."""
         weight, bias = means, -means.square().sum(dim=1) / 2
-        if classes == 2:
+        if len(means) == 2:
             weight, bias = weight[1:] - weight[:1], bias[1:] - bias[:1]
-        layer = cls(x.shape[1], len(weight), device=x.device, dtype=weight.dtype)
+        layer = cls(means.shape[1], len(weight), device=means.device, dtype=means.dtype)
         layer.load_state_dict({"weight": weight, "bias": bias})
         return layer
 
@@ -104,6 +109,10 @@ class MultiLayerPerceptron(nn.Module):
         self.in_features, self.out_features, self.activation = in_features, out_features, activation
         sizes = pairwise([in_features, *self.hidden_sizes, out_features])
         self.layers = nn.ModuleList(_Units(n, m, bias, device, dtype) for n, m in sizes)
+        if bias and out_features > 2:
+            # Start each class at its share, 1/K. From 1/2, the rush of all outputs towards -1
+            # saturates them, and a saturated sigmoid has no gradient to come back by.
+            nn.init.constant_(self.layers[-1].get_parameter("bias"), -math.log(out_features - 1))
 
     def scores(self, x: Tensor) -> Tensor:
         """(..., in_features) to the output units' weighted sums (..., out_features)."""

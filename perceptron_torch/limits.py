@@ -6,6 +6,7 @@ from perceptron_torch.targets import unit_count
 
 MAX_CLASSES = 100_000
 MAX_FEATURES = 1 << 27
+MAX_SHEET_CELLS = 100_000_000
 MAX_WEIGHTS = 1 << 30  # 4 GB in float32, of which training holds several copies.
 
 

@@ -47,6 +47,11 @@ def _quiet_torch() -> Iterator[None]:
         yield
 
 
+def empty(count: int, features: int) -> Tensor:
+    """Float32 rows. NumPy asks for huge pages, which makes shuffled reading quicker."""
+    return torch.from_numpy(np.empty((count, features), np.float32))
+
+
 def row_bytes(x: Tensor) -> int:
     """The mean size of a row once it is float32 or wider."""
     width = max(4, x.element_size())
@@ -95,7 +100,7 @@ def class_sums(x: Tensor, labels: Tensor, classes: int) -> Tensor:
     return sums
 
 
-def require_finite(x: Tensor, what: str = "feature") -> None:
+def require_finite(x: Tensor, what: str = "feature", first_row: int = 0) -> None:
     """Raise an error that names the first NaN or infinity in the rows (..., features)."""
     values = x.values() if x.is_sparse_csr else x
     if not values.is_floating_point() or values.sum().isfinite():  # One pass, no copy.
@@ -110,7 +115,9 @@ def require_finite(x: Tensor, what: str = "feature") -> None:
             if x.is_sparse_csr:
                 column = int(x.col_indices()[row])
                 row = int((x.crow_indices() <= row).sum()) - 1
-            raise ValueError(f"row {row} contains {kind} in {what} {column} (counting from 0)")
+            raise ValueError(
+                f"row {first_row + row} contains {kind} in {what} {column} (counting from 0)"
+            )
 
 
 def require_valid_sparse(x: Tensor) -> None:

@@ -11,7 +11,7 @@ import triton
 from torch import Tensor
 
 from perceptron_torch import rows
-from perceptron_torch.functional import decide
+from perceptron_torch.functional import class_indices
 from perceptron_torch.kernels import cuda_products, cuda_scans
 from perceptron_torch.kernels.contract import Examples, Rule, Weights
 
@@ -19,7 +19,7 @@ BLOCK = 512
 WORKSPACE_BYTES = 48 << 20  # Each of the scores, the steps and the Gram matrices.
 MAX_SEARCH_TILE = 2048
 
-_ROW_TILE, _FEATURE_TILE = 32, 64
+_ROW_TILE, _FEATURE_TILE = 32, 32  # Larger tiles spill registers.
 
 
 def reads_in_place(x: Tensor, weight: Tensor) -> bool:
@@ -55,7 +55,7 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
     if joint:
         search_tile = min(MAX_SEARCH_TILE, triton.next_power_of_2(units))
         scan = cuda_scans.scan_joint[(1,)]
-        scan_options |= {"moved": moved, "UNIT_TILE": search_tile, "num_warps": 4}
+        scan_options |= {"moved": moved, "UNIT_TILE": search_tile, "num_warps": 8}
     else:  # One warp, so that its sums need no shared memory.
         scan = cuda_scans.scan_independent[(units,)]
         scan_options |= {"HAS_SIGNS": examples.targets.dim() == 2, "num_warps": 1}
@@ -102,7 +102,7 @@ def apply(
             scores = weight.new_empty(part.stop - part.start, len(weight))
             _score(scores, (x, *x.stride(), order), part.start, len(scores), weight, bias)
             verdicts.append(scores.isfinite().all())
-            results.append(decide(scores).clamp_(min=0) if classify else scores)
+            results.append(class_indices(scores) if classify else scores)
     return torch.cat(results), torch.stack(verdicts).all()
 
 
@@ -116,4 +116,4 @@ def _score(
 
 
 def _unit_tile(units: int) -> int:
-    return 16 if units <= 128 else 64
+    return 16 if units <= 128 else 32

@@ -131,8 +131,8 @@ def scan_joint(
 
     ceiling = tl.full((BLOCK,), float("-inf"), true_score.dtype)
     zero_if_finite = tl.zeros((BLOCK,), true_score.dtype)
-    for first in range(0, UNITS, 16):
-        some = (first + tl.arange(0, 16))[None, :]
+    for first in range(0, UNITS, 8):
+        some = (first + tl.arange(0, 8))[None, :]
         tile = tl.load(lines[:, None] + some, exists[:, None] & (some < UNITS), 0.0)
         is_other = (some < UNITS) & (some != label[:, None])
         ceiling = tl.maximum(ceiling, tl.max(tl.where(is_other, tile, float("-inf")), 1))

@@ -1,0 +1,100 @@
+"""Text values as category or class numbers, however they are spelled."""
+
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal, InvalidOperation
+from typing import Any, Self
+
+import numpy as np
+
+from perceptron_torch.data import numbers
+
+UNSEEN, ABSENT = -1, -2
+
+
+@dataclass
+class Categories:
+    """The values known from training, each as it was most often spelled."""
+
+    values: list[str]
+    match_case: bool = False
+
+    @classmethod
+    def fit(
+        cls,
+        counts: dict[str, int],
+        match_case: bool | None,
+        where: str,
+        most: int | None = None,
+    ) -> Self:
+        """`counts` says how often each spelling occurs. Keeps the `most` frequent values."""
+        if match_case is None:
+            _require_clear_case(list(counts), where)
+        keyed = cls([], bool(match_case))
+        spellings: dict[Any, str] = {}
+        totals: dict[Any, int] = {}
+        for spelling in sorted(counts, key=lambda spelling: (-counts[spelling], spelling)):
+            key = keyed.key(spelling)
+            spellings.setdefault(key, spelling)
+            totals[key] = totals.get(key, 0) + counts[spelling]
+        kept = sorted(sorted(totals), key=lambda key: -totals[key])[:most]
+        return cls([spellings[key] for key in sorted(kept)], keyed.match_case)
+
+    def key(self, value: str) -> tuple[Any, ...]:
+        """Equal for spellings of one value (1, +1 and 1.0), and sorting numbers as numbers."""
+        if numbers.any_number(value) is not None:
+            try:
+                number = Decimal(value if numbers.is_ambiguous(value) else value.replace(",", "."))
+                # 1.1 and 1.10 may well be two sections of a catalogue.
+                return 0, number, 0 if number == number.to_integral_value() else len(value)
+            except InvalidOperation:
+                pass
+        value = unicodedata.normalize("NFC", " ".join(value.split()))
+        return 1, value if self.match_case else value.casefold()
+
+    def encode(self, column: Any, missing: Sequence[str]) -> np.ndarray:
+        """Each row's place among the values, or `UNSEEN` or `ABSENT`."""
+        codes, cells = numbers.distinct(column)
+        places, absent = (
+            {self.key(v): i for i, v in enumerate(self.values)},
+            numbers.missing_keys(missing),
+        )
+        found = [
+            ABSENT if cell.casefold() in absent else places.get(self.key(cell), UNSEEN)
+            for cell in cells.to_pylist()
+        ]
+        return np.array(found, np.int32)[codes]
+
+    def typed(self) -> list[Any]:
+        """The values as numbers or booleans, where that changes no spelling."""
+        if {value.lower() for value in self.values} == {"false", "true"} and not self.match_case:
+            return [value.lower() == "true" for value in self.values]
+        for kind in int, float:
+            try:
+                if all(str(kind(value)) == value for value in self.values):
+                    return [kind(value) for value in self.values]
+            except ValueError:
+                continue
+        return self.values
+
+
+def count_spellings(codes: np.ndarray, cells: Any, missing: Sequence[str]) -> dict[str, int]:
+    """How often each of `numbers.distinct`'s cells occurs among `codes`, missing ones apart."""
+    absent = numbers.missing_keys(missing)
+    pairs = zip(cells.to_pylist(), np.bincount(codes, minlength=len(cells)).tolist(), strict=True)
+    return {cell: count for cell, count in pairs if count and cell.casefold() not in absent}
+
+
+def _require_clear_case(spellings: list[str], where: str) -> None:
+    """Words mean the same in any letter case, but short codes may not: a and A, Aa and AA."""
+    if any(len(spelling) > 2 for spelling in spellings):
+        return
+    seen: dict[str, str] = {}
+    for spelling in spellings:
+        other = seen.setdefault(spelling.casefold(), spelling)
+        if other != spelling:
+            raise ValueError(
+                f"{where} has both {other!r} and {spelling!r}; set data.match_case to true if "
+                "they differ, or to false if they are the same"
+            )

@@ -1,0 +1,63 @@
+"""The label column: its classes, and the signs that it is the wrong column."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from perceptron_torch import text
+from perceptron_torch.data import numbers
+from perceptron_torch.data.categories import ABSENT, UNSEEN, Categories, count_spellings
+from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.limits import MAX_CLASSES
+
+_ADVICE = "set data.label to the column of classes (or, for .npy features, to a file of labels)"
+
+
+def fit_classes(column: Any, settings: DataSettings, where: str, is_certain: bool) -> Categories:
+    """`is_certain`: the user or the format says that these are classes, however many."""
+    codes, cells = numbers.distinct(column)
+    if len(cells) > MAX_CLASSES:
+        raise ValueError(
+            f"{where} has {len(cells):,} different values, past the limit of {MAX_CLASSES:,} "
+            f"classes, so it looks continuous or like an identifier; {_ADVICE}"
+        )
+    counts = count_spellings(codes, cells, settings.missing)
+    values = [numbers.any_number(spelling) for spelling in counts]
+    has_fractions = None not in values and any(value % 1 for value in values if value)
+    rare_share = sum(count == 1 for count in counts.values()) / max(1, len(counts))
+    if has_fractions:
+        suspicious = len(counts) > 20 or (len(counts) > 3 and rare_share > 0.2)
+    else:
+        suspicious = len(counts) > 20 and rare_share > (0.5 if None in values else 0.2)
+    if suspicious and not is_certain:
+        raise ValueError(
+            f"{where} looks {'like an identifier' if None in values else 'continuous'}, with "
+            f"{len(counts):,} different values ({text.listed(list(counts), 3)}); {_ADVICE}, or "
+            "add it to data.categorical if these are classes"
+        )
+    classes = Categories.fit(counts, settings.match_case, where)
+    if len(classes.values) < 2:
+        found = f"only one class, {classes.values[0]!r}" if classes.values else "no labels"
+        raise ValueError(f"{where} has {found}; training needs two classes or more")
+    return classes
+
+
+def class_indices(
+    column: Any, classes: Categories, missing: Sequence[str], where: str, first_row: int = 0
+) -> np.ndarray:
+    indices = classes.encode(column, missing)
+    if (indices == ABSENT).any():
+        rows = np.flatnonzero(indices == ABSENT)
+        raise ValueError(
+            f"{where} has no label in {len(rows):,} row(s), the first being data row "
+            f"{first_row + rows[0] + 1:,} ({column[int(rows[0])].as_py()!r}); fill in or remove "
+            "them, or change data.missing if that is a class"
+        )
+    if (indices == UNSEEN).any():
+        strangers = numbers.distinct(column.filter(indices == UNSEEN))[1].to_pylist()
+        raise ValueError(
+            f"{where} has labels never seen in training: {text.listed(list(map(repr, strangers)))}; "
+            f"the training labels are {text.listed(list(map(repr, classes.values)))}"
+        )
+    return indices

@@ -1,0 +1,108 @@
+"""What the readers return: rows as the file has them, before any preprocessing."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import pyarrow as pa
+from torch import Tensor
+
+from perceptron_torch import text
+from perceptron_torch.data.settings import MISSING, Format
+
+
+@dataclass
+class Request:
+    """What a reader needs to know besides the path."""
+
+    format: Format = field(default_factory=Format)
+    label: int | str | None = None
+    missing: Sequence[str] = MISSING
+    in_batches: bool = False
+    # What a trained model knows of its files:
+    is_header: Callable[[list[str]], bool | None] = lambda row: None
+    features: int | None = None
+    first_index: int | None = None
+
+
+@dataclass
+class Table:
+    """Columns of any type, among which the label may be."""
+
+    columns: list[Any]  # Arrow arrays
+    names: list[str] | None
+    source: str
+    decimal: str | None = None
+    first_row: int = 0  # Of the file's rows, where this is one batch of them.
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return len(self.columns[0]) if self.columns else 0
+
+    def title(self, position: int) -> str:
+        return (self.names[position] if self.names else "") or f"column {position}"
+
+    def place(self, position: int, row: int) -> str:
+        """A cell, for an error message."""
+        name = f"column {self.names[position]!r}" if self.names else self.title(position)
+        return f"{self.source}: {name}, data row {self.first_row + row + 1:,}"
+
+    def find_all(self, wanted: Sequence[str | None]) -> list[int | None]:
+        """The column of each name; failing that, of that name in another letter case."""
+        exact, loose = defaultdict(list), defaultdict(list)
+        for position in range(len(self.names or [])):
+            exact[self.title(position)].append(position)
+            loose[name_key(self.title(position))].append(position)
+        found: list[int | None] = []
+        for name in wanted:
+            # A column that is itself wanted cannot stand in for another: X is not x.
+            matches = (
+                []
+                if name is None
+                else exact[name]
+                or [at for at in loose[name_key(name)] if self.title(at) not in wanted]
+            )
+            if len(matches) > 1:
+                raise ValueError(f"{self.source} has {len(matches)} columns named {name!r}")
+            found.append(matches[0] if matches else None)
+        return found
+
+    def position(self, column: int | str, setting: str) -> int:
+        """The column that a user's `setting` means."""
+        if isinstance(column, int) and -len(self.columns) <= column < len(self.columns):
+            return column % len(self.columns)
+        position = self.find_all([str(column)])[0]
+        if position is None:
+            known = text.listed(self.names, 20) if self.names else f"0 to {len(self.columns) - 1}"
+            raise ValueError(f"{setting}: {self.source} has no column {column!r}; it has {known}")
+        return position
+
+    def part(self, rows: slice) -> "Table":
+        columns = [column[rows] for column in self.columns]
+        return replace(self, columns=columns, first_row=self.first_row + rows.start)
+
+
+@dataclass
+class Matrix:
+    """Numeric features, with their labels apart."""
+
+    x: Tensor  # (rows, features), dense or CSR
+    labels: pa.Array | None
+    source: str
+    image_shape: list[int] | None = None
+    first_index: int | None = None  # svmlight: the number of the first feature.
+    is_mapped: bool = False
+    label_column: int | None = None  # Where the labels were cut out of the array.
+    first_row: int = 0
+    notes: list[str] = field(default_factory=list)
+
+    def __len__(self) -> int:
+        return self.x.shape[0]
+
+
+Raw = Table | Matrix
+
+
+def name_key(name: str) -> str:
+    return " ".join(name.split()).casefold()

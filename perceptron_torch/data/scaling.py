@@ -1,0 +1,63 @@
+"""Standardisation: fitted on the training rows, applied a slab at a time."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perceptron_torch import rows
+
+_CACHED_BYTES = 1 << 20
+
+
+@dataclass
+class Scaling:
+    """(x - center) / scale, for each feature, in float64."""
+
+    center: Tensor
+    scale: Tensor
+
+    @classmethod
+    def none(cls, features: int) -> Self:
+        return cls(torch.zeros(features).double(), torch.ones(features).double())
+
+    @classmethod
+    def fit(cls, x: Tensor, train: Tensor) -> Self:
+        """By mean and deviation; for sparse rows by the largest size, which keeps zeros zero."""
+        scaling = cls.none(x.shape[1])
+        if x.is_sparse_csr:
+            seen = rows.take(x, train)
+            sizes = seen.values().abs().double()
+            scaling.scale.scatter_reduce_(0, seen.col_indices(), sizes, "amax", include_self=False)
+        else:
+            # Measured from one row, so that a large mean does not cancel a small deviation.
+            origin = x[train[0]].double().numpy()
+            sums, squares = np.zeros_like(origin), np.zeros_like(origin)
+            for part in rows.slabs(len(train), 8 * x.shape[1], _CACHED_BYTES):
+                offsets = rows.take(x, train[part]).double().numpy()
+                offsets -= origin
+                sums += offsets.sum(axis=0)
+                squares += np.einsum("ij,ij->j", offsets, offsets)
+            shift = sums / len(train)
+            deviation = np.sqrt(np.maximum(squares / len(train) - shift**2, 0))
+            scaling = cls(torch.from_numpy(origin + shift), torch.from_numpy(deviation))
+        scaling.scale[scaling.scale == 0] = 1
+        return scaling
+
+    def apply(self, x: Tensor, index: Tensor | None = None) -> Tensor:
+        """Rows `x[index]`, scaled, as new float32 rows."""
+        if x.is_sparse_csr:
+            x = x if index is None else rows.take(x, index)
+            if self.center.any():
+                return self.apply(x.to_dense())
+            values = (x.values() / self.scale[x.col_indices()]).float()
+            return rows.csr(x.crow_indices(), x.col_indices(), values, x.shape)
+        dtype = torch.float64 if x.element_size() == 8 or x.dtype == torch.int32 else torch.float32
+        center, scale = self.center.to(dtype), self.scale.to(dtype)
+        scaled = rows.empty(len(x) if index is None else len(index), x.shape[1])
+        for part in rows.slabs(len(scaled), rows.row_bytes(x), 4 * _CACHED_BYTES):
+            piece = rows.take(x, part if index is None else index[part]).to(dtype)
+            torch.div(piece - center, scale, out=scaled[part])
+        return scaled

@@ -1,0 +1,63 @@
+"""A seeded, stratified split, and the rows of one part of it."""
+
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perceptron_torch import rows
+from perceptron_torch.data.scaling import Scaling
+
+
+@dataclass
+class Split:
+    """Rows ready for a model. Those left on disk are picked out and scaled as they are read."""
+
+    x: Tensor
+    y: Tensor  # Class indices.
+    source_rows: Tensor  # Where in its file each row is.
+    pending: Scaling | None = None  # If set, `x` is the whole file, unscaled.
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, index: Tensor | slice) -> Tensor:
+        if self.pending is None:
+            return rows.take(self.x, index)
+        return self.pending.apply(self.x, self.source_rows[index])
+
+    def slabs(self, width: int = 0) -> Iterator[Tensor]:
+        return map(self.take, rows.slabs(len(self), rows.row_bytes(self.x) + 8 * width))
+
+    def checksum(self) -> int:
+        x = self.x
+        parts = [x.crow_indices(), x.col_indices(), x.values()] if x.is_sparse_csr else [x]
+        checksum = 0
+        for tensor in *parts, self.y, self.source_rows:
+            for part in rows.slabs(len(tensor), 8 * max(1, tensor[:1].numel())):
+                checksum = zlib.crc32(tensor[part].contiguous().view(torch.uint8).numpy(), checksum)
+        return checksum
+
+
+def hold_out(
+    y: np.ndarray, index: np.ndarray, fraction: float, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray]:
+    """Rows `index` as (kept, held out), in file order. Every class keeps a row."""
+    if not 0 <= fraction < 1:
+        raise ValueError(f"a fraction to hold out must be from 0 to below 1, not {fraction}")
+    if fraction == 0:
+        return index, index[:0]
+    labels = y[index]
+    counts = np.bincount(labels)
+    shuffled = random.permutation(len(index))
+    keys = labels[shuffled].astype(np.min_scalar_type(len(counts)))  # Narrow keys sort by radix.
+    by_class = shuffled[np.argsort(keys, kind="stable")]
+    # Rounding the running total keeps the overall fraction even with a few rows a class.
+    quotas = np.minimum(np.diff(np.round(counts.cumsum() * fraction), prepend=0), counts - 1)
+    ends = np.repeat(counts.cumsum() - counts + quotas, counts)
+    is_held = np.zeros(len(index), bool)
+    is_held[by_class[np.arange(len(index)) < ends]] = True
+    return index[~is_held], index[is_held]

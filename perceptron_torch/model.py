@@ -1,0 +1,184 @@
+"""A trained model with its preprocessing, and the one file that holds both."""
+
+import copy
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.torch
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from perceptron_torch import files, rows
+from perceptron_torch.data import arrays, sources, tables
+from perceptron_torch.data.preprocessing import Preprocessing
+from perceptron_torch.data.raw import Matrix, Raw
+from perceptron_torch.data.settings import Format
+from perceptron_torch.functional import class_indices
+from perceptron_torch.layers import Layer, MultiLayerPerceptron, Perceptron, SigmoidPerceptron
+from perceptron_torch.targets import unit_count
+
+FILE_NAME = "model.safetensors"
+FORMAT_VERSION = 1
+KINDS: dict[str, Any] = {
+    "perceptron": Perceptron,
+    "sigmoid": SigmoidPerceptron,
+    "mlp": MultiLayerPerceptron,
+}
+
+_METADATA_KEY = "perceptron_torch"
+
+
+@dataclass
+class Model:
+    """Predicts from data as the user has it: a data frame, an array, or a file's path."""
+
+    layer: Layer
+    preprocessing: Preprocessing
+
+    @property
+    def classes(self) -> list[Any]:
+        return self.preprocessing.classes.typed()
+
+    @property
+    def kind(self) -> str:
+        return next(name for name, kind in KINDS.items() if isinstance(self.layer, kind))
+
+    def predict(self, data: Any) -> np.ndarray:
+        """Each row's label."""
+        indices = [class_indices(scores) for scores in self.score_slabs(self._slabs(data))]
+        return np.array(self.classes)[torch.cat(indices).numpy()]
+
+    def scores(self, data: Any) -> np.ndarray:
+        """(rows, units). With two classes, a positive score means the second."""
+        return torch.cat(list(self.score_slabs(self._slabs(data)))).numpy()
+
+    def transform(self, data: Any) -> Tensor:
+        """The rows as `layer` takes them."""
+        return torch.cat([slab.to_dense() for slab in self._slabs(data)])
+
+    def encode(self, data: Any) -> np.ndarray:
+        """The rows as an exported graph takes them: categories one-hot, nothing else changed."""
+        parts = []
+        for raw in self._batches(data):
+            if isinstance(raw, Matrix):
+                parts.append(raw.x.to_dense().float())
+            else:
+                values = self.preprocessing.values_of(raw, [])
+                parts.append(self.preprocessing.assemble(values, np.arange(len(raw)), scaled=False))
+        return torch.cat(parts).numpy()
+
+    def score_slabs(
+        self, slabs: Iterable[Tensor], device: torch.device | None = None
+    ) -> Iterator[Tensor]:
+        """Scores in float64, so that a near-tie falls the same way in any batch on any device."""
+        layer = copy.deepcopy(self.layer).requires_grad_(False)
+        device = device or next(layer.parameters()).device
+        device = device if device.type == "cuda" else torch.device("cpu")
+        layer.to(device).double()
+        for slab in slabs:
+            scores = layer.scores(rows.send(slab, device)).cpu()
+            if not scores.isfinite().all():
+                raise ValueError(
+                    "the scores overflowed: a feature is far outside the training range"
+                )
+            yield scores
+
+    def read(self, source: str, format: Format, label: int | str | None = None) -> Iterator[Raw]:
+        """A file's rows in batches."""
+        return sources.read_batches(source, self.preprocessing.request(format, label, True))
+
+    def save(self, path: str | PathLike[str]) -> None:
+        state = {f"layer.{name}": value for name, value in self.layer.state_dict().items()}
+        state |= {
+            f"preprocessing.{name}": value for name, value in self.preprocessing.tensors().items()
+        }
+        options = {"bias": any(name.endswith("bias") for name in state)}
+        if isinstance(self.layer, MultiLayerPerceptron):
+            options |= {
+                "hidden_sizes": self.layer.hidden_sizes,
+                "activation": self.layer.activation,
+            }  # type: ignore[dict-item]
+        description = {
+            "format_version": FORMAT_VERSION,
+            "kind": self.kind,
+            "layer": options,
+            "preprocessing": self.preprocessing.describe(),
+        }
+        tensors = {name: value.cpu().contiguous() for name, value in state.items()}
+        files.write(
+            Path(path), safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)})
+        )
+
+    def _batches(self, data: Any) -> Iterable[Raw]:
+        if isinstance(data, str | PathLike):
+            return self.read(str(data), Format())
+        if isinstance(data, dict) or hasattr(data, "columns"):
+            return [tables.from_frame(data)]
+        if isinstance(data, Tensor):
+            data = data.cpu()
+        elif not hasattr(data, "tocsr"):
+            data = np.asarray(data)
+            if data.dtype.kind in "OU" and data.ndim == 2:
+                return [tables.from_array(data, "the data")]
+        return [arrays.matrix_of(data, None, "the data")]
+
+    def _slabs(self, data: Any) -> Iterator[Tensor]:
+        yield torch.empty(0, self.preprocessing.features)  # So that no rows give no predictions.
+        for raw in self._batches(data):
+            yield from self.preprocessing.slabs(raw, [], self.layer.out_features)
+
+
+def model_path(path: str | PathLike[str]) -> Path:
+    path = Path(path).expanduser()
+    return path / FILE_NAME if path.is_dir() else path
+
+
+def load(path: str | PathLike[str]) -> Model:
+    """Open a model file, or the one in a run's folder, on the CPU. It runs no code from it."""
+    path = model_path(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"there is no model file {path}")
+    try:
+        with safe_open(path, "pt") as file:
+            description = (file.metadata() or {}).get(_METADATA_KEY)
+            if description is None:
+                raise ValueError(f"{path} is a safetensors file, but not a perceptron_torch model")
+            tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
+    except SafetensorError as error:
+        raise ValueError(f"{path} is truncated, or not a model file ({error})") from None
+    try:
+        described = json.loads(description)
+        if described["format_version"] <= FORMAT_VERSION:
+            return _restore(described, tensors)
+    except (ValueError, KeyError, TypeError, RuntimeError, AttributeError) as error:
+        raise ValueError(f"{path} is a damaged model file ({error!r})") from error
+    raise ValueError(
+        f"{path} has format version {described['format_version']}, newer than the "
+        f"{FORMAT_VERSION} that this release reads; upgrade perceptron_torch"
+    )
+
+
+def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
+    def under(prefix: str) -> dict[str, Tensor]:
+        return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+
+    preprocessing = Preprocessing.restore(described["preprocessing"], under("preprocessing."))
+    sizes = {len(tensor) for tensor in preprocessing.tensors().values()}
+    if sizes != {
+        sum(len(c.feature_names) for c in preprocessing.columns) or preprocessing.features
+    }:
+        raise ValueError("its columns and its scaling differ in number")
+    layer = KINDS[described["kind"]](
+        in_features=preprocessing.features,
+        out_features=unit_count(len(preprocessing.classes.values)),
+        device="meta",  # Nothing is allocated for sizes that the file merely claims.
+        **described["layer"],
+    )
+    layer.load_state_dict(under("layer."), assign=True)
+    return Model(layer, preprocessing)
