@@ -1,0 +1,3 @@
+from perceptron_torch.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,52 @@
+"""The `perceptron-torch` command. Each subcommand imports only what it needs."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from perceptron_torch import __version__, text
+
+PROGRAM = "perceptron-torch"
+
+_COMMANDS = {
+    "train": ("configured", "train a model from a config, and save it in a run's folder"),
+    "compare": ("configured", "train several contenders on the same splits, and report"),
+    "predict": ("saved", "write a saved model's labels and scores for a file"),
+    "evaluate": ("saved", "measure a saved model on a file with labels"),
+    "export": ("saved", "write a saved model as ONNX"),
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        PROGRAM,
+        description="Train and apply perceptrons.\n\ncommands:\n"
+        + "\n".join(f"  {name:10}{purpose}" for name, (_, purpose) in _COMMANDS.items()),
+        epilog=f"To begin:  {PROGRAM} train --config rule\nFor more:  {PROGRAM} COMMAND --help",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    parser.add_argument("command", choices=_COMMANDS, metavar="COMMAND", help="one of the above")
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    command = parser.parse_args(arguments[:1] or ["--help"]).command
+    module, purpose = _COMMANDS[command]
+    try:
+        return getattr(import_module(f"{__name__}.{module}"), command)(arguments[1:], purpose) or 0
+    except KeyboardInterrupt as interruption:
+        return fail(str(interruption) or "stopped", 130)
+    except argparse.ArgumentError as error:
+        return fail(f"error: {error}", 2)
+    except (ValueError, OSError, MemoryError) as error:
+        return fail(f"error: {_explained(error)}", 1)
+
+
+def fail(message: str, status: int) -> int:
+    print(text.printable(" ".join(message.split()), 1000), file=sys.stderr)
+    return status
+
+
+def _explained(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return f"out of memory: {error}" if isinstance(error, MemoryError) else str(error)

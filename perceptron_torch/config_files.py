@@ -1,0 +1,18 @@
+"""Finding a config: a path, or the name of one that ships with the package."""
+
+from pathlib import Path
+
+_PACKAGE = Path(__file__).parent
+# A wheel has them inside the package; a clone has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def find_config(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = SHIPPED / f"{path.name.removesuffix('.yaml')}.yaml"
+    if str(path.parent) in (".", "configs") and shipped.is_file():
+        return shipped
+    names = ", ".join(sorted(config.stem for config in SHIPPED.glob("*.yaml")))
+    raise FileNotFoundError(f"there is no config file {name}; the shipped configs are {names}")

@@ -1,0 +1,73 @@
+"""A model as an ONNX graph, with its scaling inside."""
+
+import copy
+import json
+import logging
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from perceptron_torch import files
+from perceptron_torch.functional import class_indices
+from perceptron_torch.model import Model
+
+
+class _Graph(nn.Module):
+    def __init__(self, model: Model) -> None:
+        super().__init__()
+        self.layer = copy.deepcopy(model.layer).cpu().float()
+        figures = {name: tensor.float() for name, tensor in model.preprocessing.tensors().items()}
+        self.fill, self.center, self.scale = (
+            nn.Buffer(figures[n]) for n in ("fill", "center", "scale")
+        )
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        filled = torch.where(features.isnan(), self.fill, features)
+        scores = self.layer.scores((filled - self.center) / self.scale)
+        return scores, class_indices(scores)
+
+
+def export_onnx(model: Model, path: str | Path) -> None:
+    """Input `features` is what `model.encode` returns; outputs are `scores` and `class_index`.
+
+    The file is written only if onnxruntime gives the model's own scores.
+    """
+    try:
+        import onnxruntime
+        import onnxscript  # noqa: F401
+    except ImportError as error:
+        raise ValueError(f'export needs the onnx extra: pip install ".[onnx]" ({error})') from None
+    graph, random = _Graph(model).eval(), torch.Generator().manual_seed(0)
+    sample = graph.center + graph.scale * torch.randn(8, len(graph.fill), generator=random)
+    sample[0, 0] = torch.nan
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It asks for torchvision.
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)
+        program = torch.onnx.export(
+            graph,
+            (sample[:3],),
+            input_names=["features"],
+            output_names=["scores", "class_index"],
+            dynamic_shapes=({0: "rows"},),
+            optimize=False,  # The optimiser treats a center below 1e-8 as zero.
+            verbose=False,
+        )
+    assert program is not None
+    proto = program.model_proto
+    for node in proto.graph.node:
+        del node.metadata_props[:]  # Stack traces, with this computer's paths.
+    for key, value in ("classes", model.classes), ("features", model.preprocessing.feature_names):
+        proto.metadata_props.add(key=key, value=json.dumps(value))
+
+    content = proto.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    scores, expected = (
+        session.run(["scores"], {"features": sample.numpy()})[0],
+        graph(sample)[0].detach().numpy(),
+    )
+    if not np.abs(scores - expected).max() <= 1e-4 * np.abs(expected).max():
+        raise ValueError("onnxruntime's scores differ from the model's, so nothing was written")
+    files.write(Path(path), content)

@@ -1,0 +1,54 @@
+"""What the pictures share: colours, users' text, and figures that need no display."""
+
+import io
+import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from matplotlib import colormaps, font_manager
+from matplotlib.axes import Axes
+from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+
+from perceptron_torch import text
+
+# The palette of Okabe and Ito, then two of Paul Tol's: all told apart with colour blindness.
+_PALETTE = "#0072B2 #E69F00 #009E73 #CC79A7 #56B4E9 #D55E00 #000000 #999933 #882255 #332288".split()  # noqa: SIM905
+MARKERS = "os^Dv<>PX*"
+_WIDE_FONTS = (
+    "Noto Sans CJK JP",
+    "Noto Sans CJK SC",
+    "Arial Unicode MS",
+    "Microsoft YaHei",
+    "Malgun Gothic",
+)
+
+
+def colours(count: int) -> list[tuple[float, ...]]:
+    if count <= len(_PALETTE):
+        return [to_rgb(colour) for colour in _PALETTE[:count]]
+    return [to_rgb(colormaps["viridis"](index / (count - 1))) for index in range(count)]
+
+
+def label(value: Any, longest: int = 24) -> str:
+    """Users' text for a plot: short, and never read as mathematics."""
+    return text.printable(value, longest).replace("$", r"\$")
+
+
+@cache
+def fonts() -> list[str]:
+    installed = {font.name for font in font_manager.fontManager.ttflist}
+    return ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)]
+
+
+def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
+    return ax or Figure(size, layout="constrained").add_subplot()
+
+
+def png(draw: Callable[[], Axes]) -> bytes:
+    figure: Any = draw().figure
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # No installed font has it.
+        figure.savefig(content := io.BytesIO(), format="png", dpi=120)
+    return content.getvalue()

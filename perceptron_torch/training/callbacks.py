@@ -1,0 +1,91 @@
+"""A run's progress bar and its checkpoint."""
+
+import io
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning import Trainer
+from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning.pytorch.plugins import TorchCheckpointIO
+from tqdm import tqdm
+
+from perceptron_torch import files
+
+CHECKPOINT_VERSION = 1
+_TRAINING_PER_SAVING = 20
+
+
+class EpochBar(ProgressBar):
+    """One bar for the whole run, shown only on a terminal."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._bar: Any = None
+        self._is_enabled = True
+
+    def disable(self) -> None:
+        self._is_enabled = False
+
+    def enable(self) -> None:
+        self._is_enabled = True
+
+    def on_train_start(self, trainer: Trainer, module: Any) -> None:
+        self._bar = tqdm(
+            total=trainer.max_epochs if (trainer.max_epochs or 0) > 0 else None,
+            initial=trainer.current_epoch,
+            bar_format="epoch {n:.1f}/{total_fmt} |{bar:25}| {elapsed}{postfix}",
+            leave=False,
+            miniters=0,
+            disable=None if self._is_enabled else True,
+        )
+
+    def on_train_batch_end(
+        self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
+    ) -> None:
+        latest = module.history[-1] if module.history else {}
+        self._bar.set_postfix(
+            {k: v for k, v in latest.items() if k not in ("epoch", "seconds")}, False
+        )
+        self._bar.update(
+            trainer.current_epoch + (index + 1) / trainer.num_training_batches - self._bar.n
+        )
+
+    def on_train_end(self, *_: Any) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+    on_exception = on_train_end
+
+
+class AtomicCheckpointIO(TorchCheckpointIO):
+    def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
+        torch.save(checkpoint, content := io.BytesIO())  # torch would hide a full disk's error.
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        files.write(Path(path), content.getbuffer())
+
+
+class RunCheckpoint(Checkpoint):
+    """Saves between epochs: the first, the last, and as often as costs a twentieth of the time.
+
+    An interrupted run repeats the epochs since then, and so ends with the same bits.
+    """
+
+    def __init__(self, identity: dict[str, Any]) -> None:
+        self.identity = identity
+        self.checkpoint = self.log_file = Path()  # Set once the run has its folder.
+        self._due = 0.0
+
+    def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
+        is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        began = time.perf_counter()
+        if not trainer.strategy.broadcast(is_last or began >= self._due):
+            return
+        trainer.save_checkpoint(self.checkpoint, weights_only=False)
+        if trainer.is_global_zero:
+            files.write_records(self.log_file, module.history)
+        self._due = time.perf_counter() + _TRAINING_PER_SAVING * (time.perf_counter() - began)
+
+    def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
+        checkpoint["run"] = {"format_version": CHECKPOINT_VERSION, "identity": self.identity}
