@@ -52,6 +52,9 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
         layer_: the kept weights as a new `Perceptron` layer.
     """
 
+    coef_: np.ndarray
+    intercept_: np.ndarray
+
     def __init__(
         self,
         *,

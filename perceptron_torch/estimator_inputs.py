@@ -26,8 +26,8 @@ def features(estimator: Any, X: Any, reset: bool) -> Tensor:
         x = rows.as_rows(X)
         if x.dim() != 2 or 0 in x.shape or x.is_complex():
             raise ValueError(
-                f"X must be real numbers of shape (rows, features), got {x.dtype} {tuple(x.shape)}. "
-                "Reshape your data if it is one row or one feature."
+                f"X must be real numbers of shape (rows, features), got {x.dtype} "
+                f"{tuple(x.shape)}. Reshape your data if it is one row or one feature."
             )
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     else:

@@ -98,12 +98,12 @@ class Model:
         state |= {
             f"preprocessing.{name}": value for name, value in self.preprocessing.tensors().items()
         }
-        options = {"bias": any(name.endswith("bias") for name in state)}
+        options: dict[str, Any] = {"bias": any(name.endswith("bias") for name in state)}
         if isinstance(self.layer, MultiLayerPerceptron):
             options |= {
                 "hidden_sizes": self.layer.hidden_sizes,
                 "activation": self.layer.activation,
-            }  # type: ignore[dict-item]
+            }
         description = {
             "format_version": FORMAT_VERSION,
             "kind": self.kind,

@@ -23,7 +23,7 @@ def as_rows(x: Any) -> Tensor:
             return x.to_sparse_csr()
     if hasattr(x, "tocsr"):
         x = x.tocsr()
-        return csr(*map(as_rows, (x.indptr, x.indices, x.data)), x.shape)
+        return csr(as_rows(x.indptr), as_rows(x.indices), as_rows(x.data), x.shape)
     array = np.asarray(x)
     if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
         array = array.astype(array.dtype.newbyteorder("="), order="C")

@@ -1,3 +1,5 @@
+import shlex
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
@@ -22,3 +24,19 @@ def device(request):
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def cli(tmp_path, monkeypatch, capsys):
+    """Runs a command in an empty folder, and returns its status and what it printed."""
+    from perceptron_torch.cli import main
+
+    monkeypatch.chdir(tmp_path)
+
+    def run(line, status=0):
+        actual = main(shlex.split(line))
+        printed = capsys.readouterr()
+        assert actual == status, printed
+        return printed.err if status else printed.out
+
+    return run

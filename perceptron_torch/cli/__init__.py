@@ -37,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return fail(str(interruption) or "stopped", 130)
     except argparse.ArgumentError as error:
         return fail(f"error: {error}", 2)
-    except (ValueError, OSError, MemoryError) as error:
+    except (ValueError, OSError, MemoryError, ModuleNotFoundError) as error:
         return fail(f"error: {_explained(error)}", 1)
 
 

@@ -114,7 +114,7 @@ def _parser(command: str, purpose: str) -> ArgumentParser:
 
 
 def _parse(parser: Any, arguments: list[str]) -> tuple[Namespace, str]:
-    """The settings, and a name for the folder. Configs go first, so other arguments override them."""
+    """The settings, and a name for the folder. Configs go first, so that options override them."""
     configs, others, words = [], [], iter(arguments)
     for word in words:
         option, has_value, value = word.partition("=")

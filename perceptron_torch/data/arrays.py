@@ -111,7 +111,7 @@ def _from_named(arrays: Mapping[str, Any], request: Request, source: str) -> Mat
 
 def read_idx(folder: Path, *prefixes: str) -> Matrix | None:
     """The images and labels whose names contain one of `prefixes`, as in MNIST's folder."""
-    found = []
+    found: list[Path] = []
     for kind in "images", "labels":
         paths = {
             path.name.removesuffix(".gz"): path

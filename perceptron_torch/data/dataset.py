@@ -67,7 +67,7 @@ class Source:
                     f"{raw.source} has no labels; set data.label to their array or file"
                 )
             labels, is_certain = raw.labels, bool(settings.categorical)
-            self._label_name = {None: "given apart", 0: "first column"}.get(
+            self._label_name = {None: "stored with the rows", 0: "first column"}.get(
                 raw.label_column, "last column"
             )
             where = "the label column"
@@ -110,7 +110,8 @@ class Source:
             for name, split in zip(("train", "validation", "test"), splits, strict=True)
         )
         summary = [
-            f"Read {text.printable(settings.source)}: {len(self.y):,} rows, {preprocessing.features:,} features",
+            f"Read {text.printable(settings.source)}: {len(self.y):,} rows, "
+            f"{preprocessing.features:,} features",
             f"label: {text.printable(self._label_name)}",
             f"{len(self.classes.values):,} classes: {text.listed(self.classes.values, 12)}",
             *notes,

@@ -57,7 +57,8 @@ def class_indices(
     if (indices == UNSEEN).any():
         strangers = numbers.distinct(column.filter(indices == UNSEEN))[1].to_pylist()
         raise ValueError(
-            f"{where} has labels never seen in training: {text.listed(list(map(repr, strangers)))}; "
+            f"{where} has labels never seen in training: "
+            f"{text.listed(list(map(repr, strangers)))}; "
             f"the training labels are {text.listed(list(map(repr, classes.values)))}"
         )
     return indices

@@ -75,7 +75,8 @@ class Preprocessing:
     def check_matrix(self, matrix: Matrix) -> None:
         if matrix.x.shape[1] != self.features:
             raise ValueError(
-                f"{matrix.source} has {matrix.x.shape[1]:,} features; the model has {self.features:,}"
+                f"{matrix.source} has {matrix.x.shape[1]:,} features; "
+                f"the model has {self.features:,}"
             )
         try:
             rows.require_finite(matrix.x, first_row=matrix.first_row)
@@ -109,7 +110,7 @@ class Preprocessing:
                 numbers.require_numbers(table, position, parsed, words)
             else:
                 parsed = column.categories.encode(table.columns[position], self.missing)
-                note = f"{text.printable(column.name)}: categories unknown to the model count as missing"
+                note = f"{text.printable(column.name)}: unknown categories count as missing"
                 notes += [note] if (parsed == UNSEEN).any() and note not in notes else []
             values.append(parsed)
         return values
@@ -174,7 +175,7 @@ class Preprocessing:
         if positions is None:
             raise ValueError(
                 f"{table.source} has {len(table.columns)} columns, which without names to match "
-                f"must be the training data's {len(columns)}, or {len(columns) - 1} without the label"
+                f"must be the training data's {len(columns)}, or one less without the label"
             )
         return positions
 
@@ -229,5 +230,5 @@ class Preprocessing:
             for c in described["columns"]
         ]
         scaling = Scaling(tensors["center"], tensors["scale"])
-        parts = {"classes": Categories(**described["classes"]), "columns": columns}
+        parts: dict[str, Any] = {"classes": Categories(**described["classes"]), "columns": columns}
         return cls(**described | parts, scaling=scaling, fill=tensors["fill"])

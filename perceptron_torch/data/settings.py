@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
+
 
 @dataclass
 class Format:
@@ -56,6 +58,3 @@ class DataSettings(Format):
     validation_fraction: float = 0.1
     standardize: bool = True
     memory_map: bool | None = None
-
-
-MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")

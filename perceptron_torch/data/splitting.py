@@ -38,7 +38,9 @@ class Split:
         checksum = 0
         for tensor in *parts, self.y, self.source_rows:
             for part in rows.slabs(len(tensor), 8 * max(1, tensor[:1].numel())):
-                checksum = zlib.crc32(tensor[part].contiguous().view(torch.uint8).numpy(), checksum)
+                checksum = zlib.crc32(
+                    tensor[part].contiguous().view(torch.uint8).numpy().data, checksum
+                )
         return checksum
 
 

@@ -145,7 +145,7 @@ def _next_suspect(job: Job, line: int, start: int, label: int, rival: int, highe
 def score_all(
     x: Any, order: Any, weight: Any, bias: Any, block: int, scores: Any, kept: Any, picks: Any
 ) -> bool:
-    """Fill `kept` with the scores of the rows in `order` or, if it is empty, `picks` with classes."""
+    """Fill `kept` with the rows' scores or, if it is empty, `picks` with their classes."""
     units, finite = len(weight), True
     for start in range(0, len(order), block):
         span = start, min(start + block, len(order))

@@ -46,7 +46,8 @@ class CompareSettings:
         contenders: By default those of the shipped compare.yaml.
         seeds: Each gives one split, shared by all contenders.
         devices: Any of auto, cpu, cuda and cuda:N.
-        common_accuracy: The validation accuracy to time. By default one that all iterating contenders reach.
+        common_accuracy: The validation accuracy to time. By default one that all contenders
+            with a learning rate reach.
     """
 
     data: DataSettings = field(default_factory=DataSettings)
@@ -66,7 +67,8 @@ class CompareSettings:
     @classmethod
     def from_parsed(cls, config: Any) -> Self:
         values = {field.name: config[field.name] for field in fields(cls)}
-        return cls(**values | {"data": DataSettings(**config.data.as_dict())})
+        values["data"] = DataSettings(**config.data.as_dict())
+        return cls(**values)
 
 
 @dataclass
@@ -117,7 +119,8 @@ class Contest:
 
     def run(self, show_progress: bool = False) -> Comparison:
         entries, seeds = list(itertools.product(self.contenders, self.devices)), self.settings.seeds
-        runs, examples = [], {}
+        runs: list[dict[str, Any]] = []
+        examples: dict[str, tuple[fitting.Fit, Quality]] = {}
         bar = tqdm(
             total=len(entries) * len(seeds), leave=False, disable=None if show_progress else True
         )
@@ -144,18 +147,13 @@ class Contest:
 
         level = self.settings.common_accuracy or _reached_by_all(runs)
         for run in runs:
-            times = (
-                e["seconds"]
-                for e in run.get("history", [])
-                if e.get("validation_accuracy", -1) >= level
-            )
-            run["seconds_to_common_accuracy"] = next(times, None)
+            run["seconds_to_common_accuracy"] = _seconds_to(level, run.get("history"))
         rows = [_over_seeds(runs[entry :: len(entries)]) for entry in range(len(entries))]
         chosen_on = "validation" if len(self.first.validation) else "training"
         method = (
             f"Mean ± standard deviation over {len(seeds)} seed(s); epochs and times are medians. "
             "Times are for training alone, after a warm-up. "
-            f"“s to {level:.2f}” is the time to that validation accuracy, if every seed reached it. "
+            f"“s to {level:.2f}” is the time to that validation accuracy, if all seeds reach it. "
             f"“search s” is the time for all rates tried; {chosen_on} rows choose among them."
         )
         return Comparison(
@@ -217,6 +215,11 @@ def _reached_by_all(runs: list[dict[str, Any]]) -> float:
         if run["error"] is None and run["lr"] is not None
     ]
     return math.floor(100 * min(peaks, default=0)) / 100
+
+
+def _seconds_to(level: float, history: Any) -> float | None:
+    good = (epoch for epoch in history or [] if epoch.get("validation_accuracy", -1) >= level)
+    return next((epoch["seconds"] for epoch in good), None)
 
 
 def _over_seeds(runs: list[dict[str, Any]]) -> dict[str, Any]:

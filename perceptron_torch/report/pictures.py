@@ -1,4 +1,4 @@
-"""Pictures of training and its result. Each function draws on `ax`, or a new Axes, and returns it."""
+"""Pictures of training and its result. Each draws on `ax`, or a new Axes, and returns it."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -79,7 +79,7 @@ def confusion_matrix(counts: Any, classes: Sequence[Any], ax: Axes | None = None
 
     names = [style.label(name) for name in classes]
     font: dict[str, Any] = {"fontfamily": style.fonts(), "fontsize": 9 if count <= 12 else 7}
-    slant = (
+    slant: dict[str, Any] = (
         {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
         if max(map(len, names)) * count > 40
         else {}

@@ -85,7 +85,8 @@ def animate_rule(
     scaling: Scaling | None = None,
 ) -> int:
     """A GIF of the line after each of the rule's first updates. Returns how many it shows."""
-    weights, frames = Weights(torch.zeros(1, 2), torch.zeros(1)), []
+    weights = Weights(torch.zeros(1, 2), torch.zeros(1))
+    frames: list[tuple[int, int, Weights]] = []
     examples = kernels.checked_examples(x, y, None, weights.weight)
     for epoch in range(epochs):
         order = order_of(epoch)
@@ -107,7 +108,9 @@ def animate_rule(
             drawn.pop().remove()
         line, equation = _draw_line(ax, state.weight, state.bias, names, scaling)
         point = (x[row] * scaling.scale + scaling.center).tolist()
-        drawn.extend([*line, ax.scatter(*point, s=160, facecolors="none", edgecolors="black")])
+        drawn.extend(
+            [*line, ax.scatter(point[0], point[1], s=160, facecolors="none", edgecolors="black")]
+        )
         title = f"update {min(number + 1, len(frames))}, epoch {epoch}\n{equation}"
         ax.set_title(title, size=10, fontfamily=style.fonts())
         return drawn
@@ -127,15 +130,16 @@ def _scatter(
     if x.dim() != 2 or x.shape[1] != 2:
         raise ValueError(f"regions need rows of two features, not shape {tuple(x.shape)}")
     shown = np.random.default_rng(0).choice(len(x), min(len(x), _MOST_POINTS), replace=False)
-    points, y = (x[shown] * scaling.scale + scaling.center).numpy(), y[shown]
+    (across, up), y = (x[shown] * scaling.scale + scaling.center).numpy().T, y[shown]
     colours, size = style.colours(len(classes)), float(np.clip(6000 / len(y), 6, 50))
     if len(classes) > _MOST_IN_LEGEND:
-        ax.scatter(*points.T, s=size, c=np.array(colours)[y], linewidths=0)
+        ax.scatter(across, up, s=size, c=np.array(colours)[y], linewidths=0)
     else:
         edge: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.3}
         handles = [
             ax.scatter(
-                *points[y == index].T,
+                across[y == index],
+                up[y == index],
                 s=size,
                 color=colour,
                 marker=style.MARKERS[index % 10],

@@ -1,7 +1,7 @@
 """Batches cut straight from a split's tensors, with no per-row work."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from lightning import LightningDataModule
@@ -111,7 +111,11 @@ class SplitData(LightningDataModule):
         trainer = self.trainer
         assert trainer is not None
         epoch = (lambda: trainer.current_epoch) if self.shuffle else None
-        options = {"seed": self.seed, "epoch": epoch, "equal_shares": not self.is_rule}
+        options: dict[str, Any] = {
+            "seed": self.seed,
+            "epoch": epoch,
+            "equal_shares": not self.is_rule,
+        }
         return self._batches(self.dataset.train, self.most_rows, **options)
 
     def val_dataloader(self) -> Batches:
@@ -119,9 +123,9 @@ class SplitData(LightningDataModule):
         split = self.dataset.validation
         return self._batches(split, None if len(split) < scores_that_fit else scores_that_fit)
 
-    def _batches(self, split: Split, most_rows: int | None, **options: object) -> Batches:
+    def _batches(self, split: Split, most_rows: int | None, **options: Any) -> Batches:
         assert self.trainer is not None
         device, ranks = self.trainer.strategy.root_device, self.trainer.world_size
         return Batches(
             split, device, most_rows, rank=self.trainer.global_rank, ranks=ranks, **options
-        )  # type: ignore[arg-type]
+        )

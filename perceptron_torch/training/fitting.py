@@ -1,6 +1,7 @@
 """Training one model on one dataset: the code that `train` and `compare` share."""
 
 import logging
+import os
 import time
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -12,12 +13,15 @@ from typing import Any
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins import CheckpointIO
+from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import Tensor
 
-from perceptron_torch import rows
+from perceptron_torch import kernels, rows
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.data.splitting import Split
 from perceptron_torch.functional import class_indices
+from perceptron_torch.kernels import Rule, Weights
+from perceptron_torch.kernels.cpu_shuffle import shuffled_orders
 from perceptron_torch.layers import Layer, Perceptron
 from perceptron_torch.limits import require_model_size
 from perceptron_torch.metrics import Quality, Tally
@@ -96,6 +100,13 @@ def make_trainer(
         # Sparse rows run through the CPU kernel anyway, and MPS has neither it nor float64.
         wants_cpu = settings.kind == "perceptron" and dataset.train.x.is_sparse_csr
         options["accelerator"] = "cuda" if torch.cuda.is_available() and not wants_cpu else "cpu"
+    if options.get("devices", "auto") == "auto":
+        # One, since several change the rule's sequence; unless torchrun has started several.
+        options["devices"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if TorchElasticEnvironment.detect() and (processes := int(os.environ["WORLD_SIZE"])) > 1:
+        options["num_nodes"] = processes // int(os.environ["LOCAL_WORLD_SIZE"])
+        if options.get("strategy", "auto") == "auto":
+            options["strategy"] = "ddp"
     return Trainer(**options)
 
 
@@ -112,7 +123,7 @@ def prepare(
         raise ValueError(f"{count} training rows cannot be shared among {ranks} devices")
     is_rule = settings.kind == "perceptron"
     names = "lr", "keep", "patience", "margin", "multiclass", "momentum", "weight_decay", "schedule"
-    options = {name: getattr(settings, name) for name in names}
+    options = {name: getattr(settings, name) for name in (*names, "max_grad_norm")}
     if is_rule:
         require_count("model.mix_rows", settings.mix_rows)
         most_rows = None if ranks == 1 else settings.mix_rows * ranks
@@ -133,6 +144,7 @@ def prepare(
     data = SplitData(dataset, seed, settings.shuffle, most_rows, is_rule)
 
     def fit(checkpoint: Path | None) -> Fit:
+        _load_kernels(dataset, module, device)
         trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         if not module.history:
             raise ValueError("the trainer's limits left no epoch to run")
@@ -140,6 +152,20 @@ def prepare(
         return Fit(model, module.history, module.stop_reason, module.lr, device)
 
     return fit
+
+
+def _load_kernels(dataset: Dataset, module: PerceptronModule, device: torch.device) -> None:
+    """Train throwaway weights on a few rows, so that no epoch's time includes compiling."""
+    few = shuffled_orders(min(len(dataset.train), 1024), seed=0, first_epoch=0)
+    if module.is_rule:
+        weight, bias = (torch.zeros_like(p, device=device) for p in module.layer.parameters())
+        weights = Weights(weight, bias)
+        if module.stopping.keep == "average":
+            weights.weight_lag, weights.bias_lag = map(torch.zeros_like, weights.last())
+        x = dataset.train.take(few).to(device)
+        examples = kernels.checked_examples(x, dataset.train.y[few], None, weights.weight)
+        margin = None if module.hparams["margin"] is None else 0
+        kernels.run(examples, None, weights, Rule(0, margin, module.hparams["multiclass"]))
 
 
 def new_layer(dataset: Dataset, settings: ModelSettings, seed: int) -> Layer:

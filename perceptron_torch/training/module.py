@@ -10,15 +10,14 @@ import torch
 from torch import Tensor
 
 from perceptron_torch import rows
-from perceptron_torch.functional import row_errors
 from perceptron_torch.kernels import Rule
 from perceptron_torch.layers import Layer, Perceptron
 from perceptron_torch.margins import automatic_margin
 from perceptron_torch.optim import PerceptronRule
-from perceptron_torch.stopping import EPOCH_LIMIT, Stopping, patience_for, require_count
+from perceptron_torch.stopping import EPOCH_LIMIT, Stopping, patience_for
 from perceptron_torch.targets import checked_targets, expand_to_signs
-from perceptron_torch.training import descent
 from perceptron_torch.training.batches import Batch
+from perceptron_torch.training.descent import Descent, automatic_lr
 from perceptron_torch.training.evaluating import EvaluatingModule, count_errors
 
 
@@ -40,6 +39,7 @@ class PerceptronModule(EvaluatingModule):
             Lightning's cost per batch. `None` is one step a batch, by automatic optimisation.
         momentum, weight_decay: as for `torch.optim.SGD`.
         schedule: SGD's rate is "constant", or rises to `lr` and falls to 0 in "one_cycle".
+        max_grad_norm: SGD shortens longer gradients to this; "auto" is 0.3, for an MLP only.
 
     Attributes:
         history: a dict for each epoch.
@@ -61,28 +61,27 @@ class PerceptronModule(EvaluatingModule):
         momentum: float = 0.9,
         weight_decay: float = 0.0,
         schedule: str = "constant",
+        max_grad_norm: float | str | None = "auto",
     ) -> None:
         super().__init__(layer)
         self.save_hyperparameters(ignore="layer", logger=False)
         method = method or ("rule" if isinstance(layer, Perceptron) else "sgd")
-        if method not in ("rule", "sgd") or schedule not in descent.SCHEDULES:
-            raise ValueError(
-                f"method must be 'rule' or 'sgd', and schedule one of {descent.SCHEDULES}"
-            )
+        if method not in ("rule", "sgd"):
+            raise ValueError(f"method must be 'rule' or 'sgd', not {method!r}")
         self.is_rule = method == "rule"
-        self.lr = lr if lr is not None else 0.5 if self.is_rule else descent.automatic_lr(layer)
+        self.lr = lr if lr is not None else 0.5 if self.is_rule else automatic_lr(layer)
         if not Rule(self.lr).lr > 0:
             raise ValueError("lr must be above 0, or nothing is learned")
         if keep == "average" and not self.is_rule:
             raise ValueError("keep='average' is for the rule; SGD keeps 'last' or 'best'")
-        if batch_size is not None:
-            require_count("batch_size", batch_size)
         keep = keep or ("average" if self.is_rule else "last")
         self.stopping = Stopping(keep, patience_for(patience, math.inf))
         self.is_cycling = schedule == "one_cycle" and not self.is_rule
         self.automatic_optimization = not self.is_rule and batch_size is None
         self.history: list[dict[str, float]] = []
         self.learner = copy.deepcopy(layer)
+        sgd = batch_size, momentum, weight_decay, schedule, max_grad_norm
+        self._descent = Descent(self.learner, self.lr, *sgd)
         self._optimizer: Any = None
         self._new_optimizer()  # Reports bad settings now.
         self._is_restored = self._is_in_epoch = False
@@ -99,17 +98,13 @@ class PerceptronModule(EvaluatingModule):
         return self._optimizer
 
     def _new_optimizer(self) -> torch.optim.Optimizer:
-        settings, parameters = self.hparams, self.learner.parameters()
-        if self.is_rule:
-            margin = None if settings["margin"] == "auto" else settings["margin"]
-            average = self.stopping.keep == "average"
-            return PerceptronRule(
-                parameters, self.lr, margin, settings["multiclass"], average, settings["mix_every"]
-            )
-        # Lightning cannot clip the gradients of a fused optimizer under mixed precision.
-        fused = self.device.type == "cuda" and not self.automatic_optimization
-        options = {name: settings[name] for name in ("momentum", "weight_decay")}
-        return torch.optim.SGD(parameters, self.lr, **options, fused=fused or None)
+        if not self.is_rule:
+            return self._descent.optimizer(self.device)
+        options = {name: self.hparams[name] for name in ("margin", "multiclass", "mix_every")}
+        if options["margin"] == "auto":
+            options["margin"] = None  # Until the first batch.
+        average = self.stopping.keep == "average"
+        return PerceptronRule(self.learner.parameters(), self.lr, average=average, **options)
 
     def setup(self, stage: str) -> None:
         if stage != "fit":
@@ -192,13 +187,15 @@ class PerceptronModule(EvaluatingModule):
     def _loss(self, x: Tensor, signs: Tensor, batches_done: float) -> Tensor:
         if self.is_cycling:
             epochs_done = self.current_epoch + batches_done / self.trainer.num_training_batches
-            share = descent.one_cycle(epochs_done / (self.trainer.max_epochs or 1))
-            self._optimizer.param_groups[0]["lr"] = self.lr * share
-        outputs = self.learner(x)
-        errors = row_errors(outputs.to(torch.promote_types(outputs.dtype, torch.float32)), signs)
-        loss = errors.mean()
-        self._measure = torch.add(self._measure, loss.detach(), alpha=errors.numel())
+            progress = epochs_done / (self.trainer.max_epochs or 1)
+            self._optimizer.param_groups[0]["lr"] = self._descent.rate_at(progress)
+        loss = self._descent.loss(x, signs)
+        self._measure = torch.add(self._measure, loss.detach(), alpha=math.prod(x.shape[:-1]))
         return loss
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self.is_rule:
+            self._descent.clip(optimizer, getattr(self.trainer.precision_plugin, "scaler", None))
 
     def on_validation_start(self) -> None:
         trainer = self.trainer

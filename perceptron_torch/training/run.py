@@ -30,7 +30,7 @@ def train(
     settings: RunSettings, name: str, config_for: Callable[[Path], str], say: Callable[[str], None]
 ) -> Run | None:
     """Returns `None` on all ranks but the first, which alone writes files."""
-    if rank_zero_only.rank == 0:  # The other ranks would find the first one's files.
+    if getattr(rank_zero_only, "rank", 0) == 0:  # The other ranks would find the first one's files.
         folder.require_free(settings.output, settings.resume)
     dataset = load_dataset(settings.data, settings.seed)
     saver = RunCheckpoint({})
@@ -38,7 +38,7 @@ def train(
         key: settings.trainer.get(f"enable_{key}") is not False
         for key in ("progress_bar", "checkpointing")
     }
-    callbacks = [EpochBar()] * wants["progress_bar"] + [saver] * wants["checkpointing"]  # type: ignore[operator]
+    callbacks = [EpochBar()] * wants["progress_bar"] + [saver] * wants["checkpointing"]
     trainer = fitting.make_trainer(
         dataset, settings.model, settings.trainer, callbacks, AtomicCheckpointIO()
     )

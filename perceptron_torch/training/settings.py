@@ -13,7 +13,7 @@ class ModelSettings:
     Args:
         kind: perceptron learns by the rule; sigmoid and mlp by SGD; class_means is the
             minimum-distance classifier.
-        lr: The learning rate. By default 0.5 for the rule, and for SGD set by the number of features.
+        lr: The learning rate. By default 0.5 for the rule, and for SGD set by the layer's sizes.
         keep: Which weights to keep. By default average for the rule, and last for SGD.
         patience: Stop after this many epochs that improve by less than one part in a hundred.
         shuffle: Visit the rows in a new order each epoch.
@@ -26,6 +26,7 @@ class ModelSettings:
         momentum: SGD: the momentum.
         weight_decay: SGD: the L2 penalty.
         schedule: SGD: how the learning rate changes over trainer.max_epochs.
+        max_grad_norm: SGD: longer gradients are shortened to this. By default 0.3, for an MLP only.
     """
 
     kind: Literal["perceptron", "sigmoid", "mlp", "class_means"] = "perceptron"
@@ -42,6 +43,7 @@ class ModelSettings:
     momentum: float = 0.9
     weight_decay: float = 0.0
     schedule: Literal["constant", "one_cycle"] = "one_cycle"
+    max_grad_norm: float | Literal["auto"] | None = "auto"
 
 
 @dataclass
@@ -57,7 +59,6 @@ class RunSettings:
 
 # Where these differ from Lightning's: a run has its own log, checkpoint and progress bar.
 TRAINER_DEFAULTS: dict[str, Any] = {
-    "devices": 1,
     "max_epochs": 100,
     "logger": False,
     "enable_model_summary": False,

@@ -1,0 +1,65 @@
+"""Several processes, and processes that are stopped."""
+
+import json
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+TRAIN = [sys.executable, str(Path(__file__).parents[1] / "scripts" / "train.py")]
+
+
+def test_two_ranks_agree(tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    script = Path(__file__).with_name("distributed_checks.py")
+    subprocess.run([*launcher, *loopback, script], cwd=tmp_path, check=True, timeout=240)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["rank0.ok", "rank1.ok"]
+
+
+def test_trainer_devices_writes_one_folder(tmp_path):
+    line = "--config rule --data.source iris --trainer.accelerator cpu --trainer.devices 2".split()  # noqa: SIM905
+    printed = subprocess.run(
+        TRAIN + line, cwd=tmp_path, capture_output=True, text=True, timeout=240
+    )
+    assert printed.returncode == 0 and printed.stdout.count("Saved in") == 1, printed.stderr
+    (run,) = (tmp_path / "runs").iterdir()
+    assert json.loads((run / "metrics.json").read_text())["test_accuracy"] > 0.85
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+@pytest.mark.parametrize(
+    ("options", "stop"),
+    [
+        ("--model.patience null --trainer.max_epochs 500", signal.SIGKILL),
+        ("--model.patience null --trainer.max_epochs 500 --model.keep best", signal.SIGINT),
+        ("--model.kind mlp --trainer.max_epochs 30", signal.SIGTERM),
+    ],
+)
+def test_a_stopped_run_resumes_to_the_same_bits(cli, options, stop):
+    line = f"--data.source moons --trainer.accelerator cpu {options} --resume true --output"
+    process = subprocess.Popen(
+        [*TRAIN, *line.split(), "stopped"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(
+            signal.SIGINT, signal.SIG_DFL
+        ),  # Background jobs ignore it.
+    )
+    while not Path("stopped/checkpoint.ckpt").exists():
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.005)
+    process.send_signal(stop)
+    complaint = process.communicate(timeout=60)[1]
+    assert process.returncode != 0 and not Path("stopped/model.safetensors").exists()
+    assert stop == signal.SIGKILL or "--resume true" in complaint
+
+    assert "Resuming" in cli(f"train {line} stopped")
+    cli(f"train {line} whole")
+    assert (
+        Path("stopped/model.safetensors").read_bytes()
+        == Path("whole/model.safetensors").read_bytes()
+    )

@@ -1,0 +1,153 @@
+"""The train command, in this process."""
+
+import errno
+import json
+import os
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+from birds import birds
+from PIL import Image
+
+from perceptron_torch import load
+
+
+def metrics(folder):
+    return json.loads(Path(folder, "metrics.json").read_text())
+
+
+def contents(folder):
+    return {path.name: path.read_bytes() for path in Path(folder).iterdir()}
+
+
+@pytest.mark.parametrize("config", ["rule", "sigmoid", "mlp"])
+def test_shipped_configs_learn_digits(cli, device, config):
+    printed = cli(f"train --config {config} --trainer.accelerator {device}")
+    assert "1,797 rows, 64 features" in printed and f"runs/{config}" in printed
+    result = metrics(f"runs/{config}")
+    assert result["test_accuracy"] > 0.93 and result["classes"] == list(range(10))
+    assert sum(result["rows"].values()) == 1797
+    expected = {
+        "config.yaml",
+        "model.safetensors",
+        "epochs.csv",
+        "weights.png",
+        "confusion_matrix.png",
+    }
+    assert expected < set(contents(f"runs/{config}"))
+    assert torch.load(f"runs/{config}/checkpoint.ckpt", weights_only=True)["global_step"] > 0
+
+
+def test_xor_needs_the_hidden_layer(cli):
+    cli("train --config xor --output deep")
+    assert metrics("deep")["test_accuracy"] == 1
+    assert "did not converge" in cli("train --config xor --model.kind perceptron --output flat")
+    assert metrics("flat")["stop_reason"] == "epoch_limit"
+
+
+def test_textbook_converges_and_animates(cli):
+    cli("train --config textbook --output run --animate true")
+    assert metrics("run")["stop_reason"] == "converged" and metrics("run")["train_accuracy"] == 1
+    updates = np.loadtxt("run/epochs.csv", delimiter=",", skiprows=1)[:, 2].sum()
+    with Image.open("run/updates.gif") as animation:
+        assert animation.n_frames == updates
+
+
+def test_an_earlier_run_is_never_overwritten_and_its_config_repeats_it(cli):
+    Path("mine.yaml").write_text("data: {source: iris}\nmodel: {lr: 1e-4, margin: null}\n")
+    cli("train --config mine.yaml")
+    before = contents("runs/mine")
+    assert "not empty" in cli("train --config runs/mine/config.yaml", status=1)
+    cli("train --config runs/mine/config.yaml --output again")
+    assert "runs/mine-2" in cli("train --config mine.yaml --seed 1")
+    assert contents("runs/mine") == before and metrics("again")["lr"] == 0.0001
+    assert contents("again")["model.safetensors"] == before["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--data.sauce iris", "data.sauce"),
+        ("--config typo.yaml", "modle"),
+        ("--config absent.yaml", "no config file absent.yaml"),
+        ("--data.source absent.csv", "absent.csv: no such file"),
+        ("--data.source iris --data.label colour", "no column 'colour'"),
+        ("--model.lr -1", "lr must be"),
+        ("--model.kind sigmoid --model.keep average", "for the rule"),
+        ("--trainer.accelerator abacus", "abacus"),
+        ("--output typo.yaml/run", "typo.yaml/run"),
+        ("--resume true", "needs output"),
+    ],
+)
+def test_bad_input_is_one_line_and_leaves_no_folder(cli, arguments, message):
+    Path("typo.yaml").write_text("modle: {kind: mlp}\n")
+    is_usage = message in ("data.sauce", "modle")
+    printed = cli(f"train {arguments}", status=2 if is_usage else 1)
+    assert message in printed and printed.count("\n") == 1
+    assert os.listdir() == ["typo.yaml"]
+
+
+def test_test_rows_choose_nothing(cli):
+    birds().to_csv("train.csv", index=False)
+    for name, frame in ("a", birds(60)), ("b", birds(60).assign(mass=1, species="Auk")):
+        frame.to_csv(f"{name}.csv", index=False)
+        cli(
+            f"train --data.source train.csv --data.test_source {name}.csv --model.keep best --output {name}"
+        )
+    assert contents("a")["model.safetensors"] == contents("b")["model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    "options", ["", "--model.keep best", "--model.kind mlp --model.schedule constant"]
+)
+def test_five_epochs_resumed_for_five_more_equal_ten(cli, options):
+    line = f"train --data.source moons --model.patience null {options} --trainer.max_epochs"
+    cli(f"{line} 10 --output whole")
+    cli(f"{line} 5 --output halves")
+    for _ in range(2):  # Resuming a finished run changes nothing.
+        cli(f"{line} 10 --output halves --resume true")
+        assert contents("halves")["model.safetensors"] == contents("whole")["model.safetensors"]
+        assert metrics("halves")["epochs"] == 10
+
+
+def test_resuming_something_else_is_refused(cli):
+    birds(900).to_csv("data.csv", index=False)
+    line = "train --data.source data.csv --output run --resume true"
+    cli(line)
+    epochs = metrics("run")["epochs"]
+    cli(f"{line} --trainer.max_epochs 500")
+    assert metrics("run")["epochs"] == epochs < 100  # It had stopped for a reason.
+    before = contents("run")
+    assert "model.kind was 'perceptron', not 'mlp'" in cli(f"{line} --model.kind mlp", status=1)
+    birds(900).assign(mass=lambda frame: frame.mass[::-1].values).to_csv("data.csv", index=False)
+    assert "the data" in cli(line, status=1)
+    assert contents("run") == before
+
+
+def test_a_full_disk_is_named_and_destroys_nothing(cli):
+    line = "train --data.source moons --model.patience null --output run --resume true --trainer.max_epochs"
+    cli(f"{line} 2")
+    before = contents("run")
+    with mock.patch(
+        "os.fsync", side_effect=[None, OSError(errno.ENOSPC, "No space left on device")]
+    ):
+        assert "checkpoint.ckpt: No space left" in cli(f"{line} 4", status=1)
+    assert contents("run") | {"config.yaml": b""} == before | {"config.yaml": b""}
+
+
+@pytest.mark.parametrize("kind", ["perceptron", "sigmoid", "mlp", "class_means"])
+def test_sparse_files_and_rows_on_disk_train_every_model(cli, kind):
+    random = np.random.default_rng(0)
+    y = np.arange(600) // 200
+    x = (random.normal(size=(600, 5)) + 5 * np.eye(5)[y]).astype(np.float32)
+    np.save("x.npy", x)
+    np.save("y.npy", y)
+    Path("rows").write_text("".join(f"{k} {k + 1}:1 {9 + i % 7}:2\n" for i, k in enumerate(y)))
+    line = f"train --model.kind {kind} --trainer.max_epochs 4 --data.source"
+    cli(f"{line} rows --output sparse")
+    cli(f"{line} x.npy --data.label y.npy --data.memory_map true --output disk")
+    assert (load("sparse").predict("rows") == y).all()
+    assert (load("disk").predict(x) == y).mean() > 0.97 and metrics("disk")["test_accuracy"] > 0.97
