@@ -154,6 +154,8 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
         shapes += shapes if self.keep == "average" else []
         zeros: list[Any] = [shape and torch.zeros(shape, dtype=dtype) for shape in shapes]
         self._weights = Weights(*zeros)
+        if x.is_sparse_csr:  # Each feature's weights side by side, as the sparse kernel wants them.
+            self._weights.weight = self._weights.weight.view(x.shape[1], units).T
         self._seed = inputs.seed_of(self.random_state)
         self._automatic_margin = 0.0
         self.classes_, self.mistakes_ = classes, np.zeros(0, np.int64)
@@ -188,7 +190,7 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
             stopping.reason = None  # One batch without a mistake says nothing of the other rows.
         kept = weights.averaged() if stopping.wants_average() else None
         kept = kept or [tensor.clone() for tensor in stopping.last_or_pocket(weights.last())]
-        self.coef_ = kept[0].cpu().numpy()
+        self.coef_ = kept[0].cpu().contiguous().numpy()
         self.intercept_ = kept[1].cpu().numpy() if kept[1:] else np.zeros_like(self.coef_[:, 0])
         self._weights = weights.map(Tensor.cpu)  # So that a pickle opens without a GPU.
         self.mistakes_ = np.concatenate([self.mistakes_, mistakes])
@@ -222,6 +224,7 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
             else:
                 order = in_turn[: epochs * count]
             updated = kernels.run(examples, order, weights, rule).cpu().numpy()
+            del order  # Or two would be alive as the next is made.
             for updates in np.add.reduce(updated.reshape(epochs, count), 1, np.uint32).tolist():
                 if stopping.reason is None:
                     mistakes.append(updates)

@@ -60,6 +60,11 @@ def row_bytes(x: Tensor) -> int:
     return max(1, x.shape[1]) * width
 
 
+def cached_budget(bytes_each: int) -> int:
+    """A slab size that stays in the cache, yet has rows enough for a fast matrix product."""
+    return min(SLAB_BYTES, max(2 << 20, 512 * bytes_each))
+
+
 def slabs(count: int, bytes_each: int, budget: int = SLAB_BYTES) -> Iterator[slice]:
     size = max(1, budget // bytes_each)
     return (slice(start, min(start + size, count)) for start in range(0, count, size))

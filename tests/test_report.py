@@ -20,7 +20,10 @@ contenders:
   - {name: "=rule <script>", max_epochs: 5}
   - {name: means, model: {kind: class_means}}
   - {name: broken, model: {kind: sigmoid, keep: average}}
-  - {name: searched, model: {kind: sigmoid, weight_decay: 0.01}, max_epochs: 3, lr_grid: [1e-9, 0.1, 1e30]}
+  - name: searched
+    model: {kind: sigmoid, weight_decay: 0.01}
+    max_epochs: 3
+    lr_grid: [1e-9, 0.1, 1e30]
 """
 
 

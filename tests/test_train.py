@@ -95,7 +95,8 @@ def test_test_rows_choose_nothing(cli):
     for name, frame in ("a", birds(60)), ("b", birds(60).assign(mass=1, species="Auk")):
         frame.to_csv(f"{name}.csv", index=False)
         cli(
-            f"train --data.source train.csv --data.test_source {name}.csv --model.keep best --output {name}"
+            f"train --data.source train.csv --data.test_source {name}.csv "
+            f"--model.keep best --output {name}"
         )
     assert contents("a")["model.safetensors"] == contents("b")["model.safetensors"]
 
@@ -128,7 +129,8 @@ def test_resuming_something_else_is_refused(cli):
 
 
 def test_a_full_disk_is_named_and_destroys_nothing(cli):
-    line = "train --data.source moons --model.patience null --output run --resume true --trainer.max_epochs"
+    line = "train --data.source moons --model.patience null --output run --resume true"
+    line += " --trainer.max_epochs"
     cli(f"{line} 2")
     before = contents("run")
     with mock.patch(

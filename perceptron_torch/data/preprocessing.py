@@ -61,7 +61,12 @@ class Preprocessing:
         notes += [note for note in raw.notes if note not in notes]
         if isinstance(raw, Matrix) and not self.columns:
             self.check_matrix(raw)
-        for part in rows.slabs(len(raw), size + 8 * width):
+        size += 8 * width
+        # Small slabs stay in the cache, but a table's cost for each column wants long ones.
+        budget = (
+            rows.SLAB_BYTES if self.columns or isinstance(raw, Table) else rows.cached_budget(size)
+        )
+        for part in rows.slabs(len(raw), size, budget):
             if isinstance(raw, Table):
                 table = raw.part(part)
             elif self.columns:

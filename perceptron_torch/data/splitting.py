@@ -30,7 +30,8 @@ class Split:
         return self.pending.apply(self.x, self.source_rows[index])
 
     def slabs(self, width: int = 0) -> Iterator[Tensor]:
-        return map(self.take, rows.slabs(len(self), rows.row_bytes(self.x) + 8 * width))
+        size = rows.row_bytes(self.x) + 8 * width
+        return map(self.take, rows.slabs(len(self), size, rows.cached_budget(size)))
 
     def checksum(self) -> int:
         x = self.x

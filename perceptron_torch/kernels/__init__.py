@@ -76,7 +76,9 @@ def run(
     home = weights.weight.device
     module = _module_for(examples.x, home, backend)
     device = _device_for(module, weights.weight)
-    in_place = device == home and all(tensor.is_contiguous() for tensor in weights.tensors)
+    laid_out = [tensor.is_contiguous() for tensor in weights.tensors]
+    laid_out[0] |= examples.x.is_sparse_csr and weights.weight.T.is_contiguous()
+    in_place = device == home and all(laid_out)
     working = weights if in_place else weights.map(lambda t: t.to(device).contiguous())
     kernel: Backend = module.run
 

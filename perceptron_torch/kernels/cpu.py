@@ -127,7 +127,8 @@ def _entries(x: Tensor, rows: int) -> int:
 
 def _laid_out_for(x: Tensor, rows: int, weight: np.ndarray) -> np.ndarray:
     """Sparse rows want each feature's weights side by side, if they are enough to pay for it."""
-    if x.is_sparse_csr and _entries(x, rows) > x.shape[1]:
+    is_so_already = weight.strides[0] < weight.strides[1]
+    if x.is_sparse_csr and (is_so_already or _entries(x, rows) > x.shape[1]):
         return np.asfortranarray(weight)
     return weight
 

@@ -40,19 +40,22 @@ class Descent:
             raise ValueError(f"max_grad_norm must be above 0, not {self.max_grad_norm}")
 
     def optimizer(self, device: torch.device) -> torch.optim.SGD:
-        # Fused, a mixed-precision step needs no wait for the GPU; but Lightning's own clipping,
-        # which only automatic optimisation has, refuses it.
-        fused = device.type == "cuda" and self.batch_size is not None
+        # Fused is quicker, and needs no wait for the GPU in mixed precision. Lightning's own
+        # clipping, which only automatic optimisation has, refuses it.
+        fused = device.type in ("cpu", "cuda") and self.batch_size is not None
         options: dict[str, Any] = {"momentum": self.momentum, "weight_decay": self.weight_decay}
         return torch.optim.SGD(self.learner.parameters(), self.lr, **options, fused=fused or None)
 
-    def loss(self, x: Tensor, signs: Tensor) -> Tensor:
+    def loss(self, x: Tensor, signs: Tensor, optimizer: torch.optim.SGD, progress: float) -> Tensor:
+        """Begin a step: set its rate, and return its loss."""
+        if self.schedule == "one_cycle":
+            optimizer.param_groups[0]["lr"] = self._rate_at(progress)
         outputs = self.learner(x)
         if outputs.element_size() < 4:
             outputs = outputs.float()
         return row_errors(outputs, signs).mean()
 
-    def rate_at(self, progress: float) -> float:
+    def _rate_at(self, progress: float) -> float:
         """One cycle, at `progress` from 0 to 1: a straight rise, then a cosine fall.
 
         Being a function of the position alone, it needs no state to resume.

@@ -161,20 +161,31 @@ class PerceptronModule(EvaluatingModule):
         if order is not None:
             x, y = rows.take(x, order), y[order]
         signs = expand_to_signs(y, units)
+        begin, length = self._place_in_cycle(batch_idx)
         if self.automatic_optimization:
-            return self._loss(x, signs, batch_idx)
+            loss = self._descent.loss(x, signs, self._optimizer, begin)
+            self._measure += loss.detach() * math.prod(x.shape[:-1])
+            return loss
 
         optimizer: Any = self.optimizers()
-        count, limit = x.shape[0], self.trainer.max_steps
+        count, limit, losses = x.shape[0], self.trainer.max_steps, []
         steps = -(-count // self.hparams["batch_size"])
         for step in range(steps if limit < 0 else min(steps, limit - self.global_step)):
             part = slice(count * step // steps, count * (step + 1) // steps)
-            self.learner.zero_grad()
-            self.manual_backward(
-                self._loss(rows.take(x, part), signs[part], batch_idx + step / steps)
-            )
+            progress = begin + length * step / steps
+            loss = self._descent.loss(rows.take(x, part), signs[part], self._optimizer, progress)
+            self.manual_backward(loss)
             optimizer.step()
+            for parameter in self._optimizer.param_groups[0]["params"]:
+                parameter.grad = None  # `zero_grad` would cost a tenth of a small step.
+            losses.append(loss.detach())
+        self._measure += torch.stack(losses).mean() * math.prod(x.shape[:-1])
         return None
+
+    def _place_in_cycle(self, batch_idx: int) -> tuple[float, float]:
+        """Where this batch begins, and its length, as shares of the whole run."""
+        batches, epochs = self.trainer.num_training_batches, self.trainer.max_epochs or 1
+        return (self.current_epoch + batch_idx / batches) / epochs, 1 / batches / epochs
 
     def _apply_rule(self, x: Tensor, y: Tensor, order: Tensor | None) -> None:
         optimizer: Any = self.optimizers()  # Lightning's wrapper, which counts `global_step`.
@@ -183,15 +194,6 @@ class PerceptronModule(EvaluatingModule):
             margin = automatic_margin(x if x.dim() == 2 else x.flatten(0, -2), self.lr)
             group["margin"] = self._sum_over_ranks(margin)[0] / self.trainer.world_size
         self._measure += optimizer.step(inputs=x, targets=y, order=order)
-
-    def _loss(self, x: Tensor, signs: Tensor, batches_done: float) -> Tensor:
-        if self.is_cycling:
-            epochs_done = self.current_epoch + batches_done / self.trainer.num_training_batches
-            progress = epochs_done / (self.trainer.max_epochs or 1)
-            self._optimizer.param_groups[0]["lr"] = self._descent.rate_at(progress)
-        loss = self._descent.loss(x, signs)
-        self._measure = torch.add(self._measure, loss.detach(), alpha=math.prod(x.shape[:-1]))
-        return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         if not self.is_rule:

@@ -1,4 +1,4 @@
-"""The CUDA tests, then the CUDA benchmark. `--device cpu --scale 0.01` tries the suite without one."""
+"""The CUDA tests, then the CUDA benchmark. `--device cpu --scale 0.01` is a dry run."""
 
 import subprocess
 import sys

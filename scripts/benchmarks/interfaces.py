@@ -70,10 +70,9 @@ def _through_each(
 
         by_lightning = partial(train, dataset, ModelSettings(patience=None), epochs)
         totals = bench.time(lambda: estimator.fit(x, y), by_optimizer, by_lightning)
-        line = f"train --data.source {folder}/rows.npz --data.test_fraction 0 --data.validation_fraction 0"
-        command(
-            f"{line} --model.patience null --trainer.max_epochs {epochs} --trainer.accelerator cpu --output {folder}/run"
-        )
+        line = f"train --data.source {folder}/rows.npz --data.test_fraction 0"
+        line += " --data.validation_fraction 0 --model.patience null --trainer.accelerator cpu"
+        command(f"{line} --trainer.max_epochs {epochs} --output {folder}/run")
         scripted = json.loads(Path(folder, "run", "metrics.json").read_text())["train_seconds"]
 
         layer, model, array = (
@@ -81,7 +80,7 @@ def _through_each(
             load(f"{folder}/run"),
             x.numpy(),
         )
-        line = f"predict --model {folder}/run --data {folder}/rows.npz --output {folder}/out.csv --no-scores"
+        line = f"predict --model {folder}/run --data {folder}/rows.npz --no-scores"
         predicting = bench.time(
             lambda: estimator.predict(x),
             lambda: layer.predict(x),
@@ -104,8 +103,8 @@ class _PlainModule(LightningModule):
 
     def __init__(self, sizes: list[int]) -> None:
         super().__init__()
-        hidden = [torch.nn.Linear(*sizes[:2]), torch.nn.ReLU()] if len(sizes) == 3 else []
-        self.network = torch.nn.Sequential(*hidden, torch.nn.Linear(*sizes[-2:]))
+        hidden = [torch.nn.Linear(sizes[0], sizes[1]), torch.nn.ReLU()] if len(sizes) == 3 else []
+        self.network = torch.nn.Sequential(*hidden, torch.nn.Linear(sizes[-2], sizes[-1]))
 
     def training_step(self, batch: Any) -> torch.Tensor:
         return (torch.tanh(self.network(batch[0]) / 2) - batch[1]).square().sum(dim=1).mean()

@@ -65,7 +65,8 @@ def disk(bench: Bench) -> Rows:
                 )
             x.flush()
             np.save(f"{folder}/y.npy", np.arange(classes).repeat(each))
-            line = f"-m perceptron_torch train --data.source {folder}/x.npy --data.label {folder}/y.npy"
+            line = f"-m perceptron_torch train --data.source {folder}/x.npy"
+            line += f" --data.label {folder}/y.npy"
             line += f" --data.memory_map true --trainer.max_epochs 3 --output {folder}/run"
             began, peak = time.perf_counter(), 0.0
             process = subprocess.Popen([sys.executable, *line.split()], stdout=subprocess.DEVNULL)

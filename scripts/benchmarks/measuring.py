@@ -90,7 +90,7 @@ def added_megabytes(call: Callable[[], Any]) -> float:
 
 @dataclass
 class Workload:
-    """Overlapping Gaussian classes or, with `entries` a row, sparse rows of a hidden linear rule."""
+    """Overlapping Gaussian classes or, with `entries` a row, sparse rows of a linear rule."""
 
     rows: int
     features: int

@@ -96,7 +96,8 @@ def defaults(bench: Bench) -> Rows:
     if bench.fashion:
         sets.append(DataSettings(source=str(bench.fashion)))
     if bench.data:
-        names = "sonar.csv ionosphere.csv banknote_authentication.csv winequality-red.csv adult-train.csv a9a"
+        names = "sonar.csv ionosphere.csv banknote_authentication.csv winequality-red.csv"
+        names += " adult-train.csv a9a"
         sets += [DataSettings(source=str(bench.data / name)) for name in names.split()]
         sets.append(DataSettings(source=str(bench.data / "letter-recognition.data"), label=0))
     sources = [Source(replace(settings, validation_fraction=0)) for settings in sets]

@@ -87,7 +87,7 @@ def _against_scikit_learn(
         "scikit-learn": their_time,
         "speed-up": times(their_time, our_time),
         "products an epoch": round(our_time / workload.epochs / product, 1),
-        "accuracy, ours / theirs": f"{we.score(test_x, test_y):.3f} / {peer.score(test_x, test_y):.3f}",
+        "accuracy, ours / theirs": _accuracies(test_y, we.predict(test_x), peer.predict(test_x)),
     }
     if brief:
         return fitting, {}
@@ -101,6 +101,10 @@ def _against_scikit_learn(
         "predict": predict,
         "predict speed-up": times(their_predict, predict),
     }
+
+
+def _accuracies(true: np.ndarray, *guesses: np.ndarray) -> str:
+    return " / ".join(f"{(guess == true).mean():.3f}" for guess in guesses)
 
 
 def peers(bench: Bench) -> Rows:
@@ -120,7 +124,7 @@ def peers(bench: Bench) -> Rows:
                 "ours": our_time,
                 "theirs": their_time,
                 "speed-up": times(their_time, our_time),
-                "accuracy, ours / theirs": f"{we.score(test_x, test_y):.3f} / {(guesses == test_y).mean():.3f}",
+                "accuracy, ours / theirs": _accuracies(test_y, we.predict(test_x), guesses),
             },
         )
 
@@ -166,7 +170,8 @@ def _vowpal_wabbit(
             lines = Path(folder, name).read_text().splitlines(keepends=True)
             Path(folder, name).write_text("".join(line.replace(" ", " | ", 1) for line in lines))
         task = "--binary" if is_binary else f"--oaa {workload.classes}"
-        line = f"-d {folder}/train --cache_file {folder}/cache -f {folder}/model {task} -b {17 if is_binary else 21}"
+        line = f"-d {folder}/train --cache_file {folder}/cache -f {folder}/model {task}"
+        line += f" -b {17 if is_binary else 21}"
         line += f" --sgd --loss_function hinge --holdout_off --passes {workload.epochs}"
         run(line)
         seconds = bench.time(lambda: we.fit(x, y), lambda: run(line))
