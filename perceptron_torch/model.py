@@ -51,8 +51,8 @@ class Model:
 
     def predict(self, data: Any) -> np.ndarray:
         """Each row's label."""
-        indices = [class_indices(scores) for scores in self.score_slabs(self._slabs(data))]
-        return np.array(self.classes)[torch.cat(indices).numpy()]
+        indices = rows.joined(map(class_indices, self.score_slabs(self._slabs(data))))
+        return np.array(self.classes)[indices.numpy()]
 
     def scores(self, data: Any) -> np.ndarray:
         """(rows, units). With two classes, a positive score means the second."""

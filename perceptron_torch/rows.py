@@ -1,7 +1,8 @@
 """Feature rows, dense or sparse CSR, behind the same few operations."""
 
 import warnings
-from collections.abc import Iterator
+from array import array
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,13 +25,13 @@ def as_rows(x: Any) -> Tensor:
     if hasattr(x, "tocsr"):
         x = x.tocsr()
         return csr(as_rows(x.indptr), as_rows(x.indices), as_rows(x.data), x.shape)
-    array = np.asarray(x)
-    if not array.dtype.isnative or any(s < 0 or s % array.itemsize for s in array.strides):
-        array = array.astype(array.dtype.newbyteorder("="), order="C")
-    if array.flags.writeable:
-        return torch.from_numpy(array)
+    given = np.asarray(x)
+    if not given.dtype.isnative or any(s < 0 or s % given.itemsize for s in given.strides):
+        given = given.astype(given.dtype.newbyteorder("="), order="C")
+    if given.flags.writeable:
+        return torch.from_numpy(given)
     with _quiet_torch():
-        return torch.from_numpy(array)
+        return torch.from_numpy(given)
 
 
 def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -91,6 +92,14 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse_csr:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def joined(parts: Iterable[Tensor]) -> Tensor:
+    """Many small int64 results as one. Kept apart, they would pin the freed slabs between them."""
+    whole = array("q")
+    for part in parts:
+        whole.frombytes(part.numpy().tobytes())
+    return torch.from_numpy(np.asarray(whole))
 
 
 def class_sums(x: Tensor, labels: Tensor, classes: int) -> Tensor:

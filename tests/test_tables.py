@@ -106,6 +106,7 @@ def test_ordinary_ways_of_saving(read, way):
         ("a;y\n" + "1,234;u\n950;v\n" * 9, "data.decimal"),
         (CLEAN.encode("cp1252"), "not UTF-8.*data.encoding"),
         (CLEAN.replace("bill", "mass"), "2 columns named 'mass'"),
+        ("a,y\n-,-\n" + "1,1\n2,0\n" * 9, "data row 1 has '-'"),
         (HEADER, "no rows"),
         ("", "no rows"),
     ],

@@ -1,6 +1,7 @@
 """The `perceptron-torch` command. Each subcommand imports only what it needs."""
 
 import argparse
+import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -19,6 +20,8 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A label must not crash a plain console.
     parser = argparse.ArgumentParser(
         PROGRAM,
         description="Train and apply perceptrons.\n\ncommands:\n"

@@ -50,7 +50,7 @@ class Categories:
                 return 0, number, 0 if number == number.to_integral_value() else len(value)
             except InvalidOperation:
                 pass
-        value = unicodedata.normalize("NFC", " ".join(value.split()))
+        value = unicodedata.normalize("NFKC", " ".join(value.split()))
         return 1, value if self.match_case else value.casefold()
 
     def encode(self, column: Any, missing: Sequence[str]) -> np.ndarray:

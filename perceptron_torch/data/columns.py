@@ -112,8 +112,9 @@ def _is_text(column: Any, values: np.ndarray, words: np.ndarray) -> bool:
 
 
 def _fit_numbers(table: Table, position: int, values: np.ndarray, train: np.ndarray) -> Fitted:
-    title, seen = table.title(position), values.take(train)
-    if np.isnan(seen.sum()):
+    title, seen = table.title(position), values.take(train, mode="clip")
+    gaps = np.count_nonzero(np.isnan(values))
+    if gaps:
         seen = seen[~np.isnan(seen)]
     if len(seen) == 0:
         return Fitted(Column(title, EMPTY))
@@ -127,8 +128,7 @@ def _fit_numbers(table: Table, position: int, values: np.ndarray, train: np.ndar
         deviation = np.sqrt(np.einsum("i,i", seen, seen) / len(seen))
     if not np.isfinite(deviation):
         raise ValueError(f"{table.source}: the values of {title} overflow")
-    gaps = int(np.isnan(values).sum()) if np.isnan(values.sum()) else 0
-    return Fitted(Column(title, NUMBER), values, gaps, mean, deviation or 1.0)
+    return Fitted(Column(title, NUMBER), values, int(gaps), mean, deviation or 1.0)
 
 
 def _numbers_rows(table: Table, position: int, values: np.ndarray, seen: np.ndarray) -> bool:

@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -24,8 +23,6 @@ BLOCK_BYTES = 16 << 20
 QUICK_ABOVE_BYTES = 1 << 20
 _DELIMITERS = ";", "\t", ",", "|"  # A tie goes to the earlier one: commas also mark decimals.
 _SAMPLE_CHARACTERS = 4 << 20
-_INTEGER = re.compile(r"0|-?[1-9]\d{0,8}")
-_MEASUREMENT = re.compile(r"-?(0|[1-9]\d{0,8})([.,]\d+)?([eE][+-]?\d+)?")
 
 
 def open_text(path: Path, encoding: str | None) -> io.TextIOWrapper:
@@ -64,15 +61,16 @@ def read(path: Path, request: Request) -> Iterator[Table]:
     rows = [row for _, row in sample[layout.first_data_row :] if len(row) == layout.width]
     decimal = request.format.decimal or _decimal_mark(rows, body)
 
-    is_large = path.stat().st_size > QUICK_ABOVE_BYTES and not request.in_batches
-    quick = _read_quickly(body, rows, decimal, request) if is_large else None
+    blocks: Iterable[pa.Table] = _blocks(body, request.in_batches)
+    is_plain = rows and delimiter != BLANKS and encoding.startswith("utf-8")
+    if is_plain and path.stat().st_size > QUICK_ABOVE_BYTES and not request.in_batches:
+        from perceptron_torch.data import plain_csv
+
+        whole = plain_csv.read(path, delimiter, body.skip, decimal, rows, request.missing)
+        blocks = blocks if whole is None else [whole]
     first_row = 0
     try:
-        for block in (
-            map(_without_empty_rows, _blocks(body, request.in_batches))
-            if quick is None
-            else [quick]
-        ):
+        for block in map(_without_empty_rows, blocks):
             if any(map(_has_line_break, block.columns)):  # An unclosed quote swallows rows.
                 _name_bad_line(body)
             yield Table(block.columns, layout.names, str(path), decimal, first_row, layout.notes)
@@ -84,53 +82,12 @@ def read(path: Path, request: Request) -> Iterator[Table]:
 
 def _decimal_mark(rows: list[list[str]], body: _Body) -> str | None:
     cells = (cell for row in rows for cell in at_ends(row) if "." in cell or "," in cell)
-    marked = set(islice(cells, 2000))
+    marked = set(islice(cells, 1000))
     decimal = numbers.decimal_mark(marked)
     unclear = set(filter(numbers.is_ambiguous, marked)) if body.delimiter == ";" else None
     if decimal is None and unclear:
         raise numbers.ambiguity(str(body.path), min(unclear))
     return decimal
-
-
-def _read_quickly(
-    body: _Body, sample: list[list[str]], decimal: str | None, request: Request
-) -> pa.Table | None:
-    """Polars reads a plain file in a third of the time, but cannot say what is wrong with others.
-
-    So this gives up on anything that needs a closer look.
-    """
-    if body.delimiter == BLANKS or not body.encoding.startswith("utf-8") or not sample:
-        return None
-    import polars as pl
-
-    schema: dict[str, Any] = {}
-    has_gaps = any(not set(request.missing).isdisjoint(row) for row in sample)
-    for position, cells in enumerate(map(set, zip(*sample[:200], strict=True))):
-        cells -= {"", *request.missing}
-        # A label's spelling must survive: so plain integers, or too many values to be classes.
-        pattern = _MEASUREMENT if len(cells) > 50 else _INTEGER
-        is_number = cells and all(map(pattern.fullmatch, cells))
-        schema[str(position)] = pl.Float64 if is_number else pl.String
-    try:
-        frame = pl.read_csv(
-            body.path,
-            has_header=False,
-            separator=body.delimiter,
-            skip_lines=body.skip,
-            schema=schema,
-            null_values=list(request.missing) if has_gaps else None,  # Looking for them is slow.
-            decimal_comma=decimal == ",",
-            glob=False,
-        )
-    except pl.exceptions.PolarsError:
-        return None
-    if frame.to_series(-1).has_nulls() or len(frame) < len(
-        sample
-    ):  # A short or empty row is padded with nulls.
-        return None
-    columns = (pa.chunked_array(series) for series in frame)  # `to_arrow` would copy them.
-    table = [c if c.type == pa.float64() else c.cast(pa.string()).fill_null("") for c in columns]
-    return _without_empty_rows(pa.table(table, frame.columns))
 
 
 def _squeezed(lines: Iterable[str]) -> Iterator[str]:
@@ -146,7 +103,7 @@ def _rows(
     reader, above = csv.reader(lines, delimiter=delimiter, strict=strict), 0
     try:
         for row in reader:
-            if any(cells := [cell.strip() for cell in row]):
+            if any(cells := list(map(str.strip, row))):
                 yield above, cells
             above = reader.line_num
     except csv.Error as error:
@@ -157,13 +114,13 @@ def _likeliest_delimiter(lines: list[str]) -> str:
     """The one that gives rows of one width, and the most numbers."""
 
     def merit(delimiter: str) -> float:
-        rows = [row for _, row in _rows(lines[:200], delimiter)]
+        rows = [row for _, row in _rows(lines[:100], delimiter)]
         width, agreeing = max(
             Counter(map(len, rows)).items(), key=lambda item: item[::-1], default=(1, 0)
         )
         if width == 1:
             return 0
-        cells = [cell for row in rows[-30:] for cell in at_ends(row) if cell]
+        cells = [cell for row in rows[-12:] for cell in at_ends(row) if cell]
         numeric = sum(numbers.any_number(cell) is not None for cell in cells)
         return agreeing / len(rows) + numeric / len(cells)
 

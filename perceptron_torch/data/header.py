@@ -70,7 +70,9 @@ def _is_header(first: list[str], body: list[list[str]], absent: set[str], source
     words, numbers, familiar, novel, has_fractions = [], [], 0, 0, False
     columns = zip(*(at_ends(row) for row in body), strict=True)
     for cell, column in zip(at_ends(first), columns, strict=True):
-        counts = Counter(other.casefold() for other in column if other.casefold() not in absent)
+        counts = Counter(map(str.casefold, column))
+        for gap in absent:
+            del counts[gap]
         if cell.casefold() in absent or not counts:
             continue
         some = dict(islice(counts.items(), 50))

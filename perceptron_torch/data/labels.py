@@ -24,6 +24,14 @@ def fit_classes(column: Any, settings: DataSettings, where: str, is_certain: boo
         )
     counts = count_spellings(codes, cells, settings.missing)
     values = [numbers.any_number(spelling) for spelling in counts]
+    words = [spelling for spelling, value in zip(counts, values, strict=True) if value is None]
+    word_rows = sum(counts[word] for word in words)
+    if word_rows == 1 and len(codes) > 10 and not is_certain:  # Such as a row of units, or a total.
+        row = int((codes == cells.index(words[0]).as_py()).argmax())
+        raise ValueError(
+            f"{where} holds numbers, but data row {row + 1:,} has {words[0][:60]!r}; correct or "
+            "remove that row, or add the column to data.categorical if that is a class"
+        )
     has_fractions = None not in values and any(value % 1 for value in values if value)
     rare_share = sum(count == 1 for count in counts.values()) / max(1, len(counts))
     if has_fractions:

@@ -20,12 +20,15 @@ def _pattern(decimal: str, group: str) -> re.Pattern[str]:
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_PLAIN = re.compile(r"-?\d+(\.\d*)?")
 _INFINITY = re.compile(r"[+-]?inf(inity)?", re.IGNORECASE)
 # In a column of numbers these can only mean "no value"; among words they may be a category.
 _NO_NUMBER = {"none", "-", "--", "–", "—", "."}
 
 
 def to_number(cell: str, decimal: str) -> float | None:
+    if decimal == "." and _PLAIN.fullmatch(cell):
+        return float(cell)
     match = _PATTERNS[decimal].fullmatch(cell)
     if match is None:
         return float(cell) if _INFINITY.fullmatch(cell) else None

@@ -65,7 +65,12 @@ def decision_regions(
             for part in scaling.apply(grid).split(4096)
         ]
     )
-    tints = 1 - 0.25 * (1 - colours[picks.view(_GRID, _GRID).T.numpy()])
+    regions = picks.view(_GRID, _GRID).T.numpy()
+    tints = 1 - 0.25 * (1 - colours[regions])
+    if count > 2:  # Neighbours may have similar colours, so outline them.
+        tints[1:, 1:][
+            (regions[1:, 1:] != regions[:-1, 1:]) | (regions[1:, 1:] != regions[1:, :-1])
+        ] = 0.55
     ax.imshow(tints, origin="lower", extent=(left, right, bottom, top), aspect="auto", zorder=0)
     if layer.out_features == 1 and not isinstance(layer, MultiLayerPerceptron):
         _, equation = _draw_line(ax, layer.weight, layer.bias, names, scaling)

@@ -1,6 +1,8 @@
 """Gradient training's optimizer, and its step sizes where the user gives none."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +14,7 @@ from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.stopping import require_count
 
 _WARM_UP = 0.2
+_WORK_PER_THREAD = 1_000_000  # Multiply-adds in a step's forward pass.
 # One long step can saturate a network's outputs for good, most of all with many classes.
 _MLP_GRADIENT_NORM = 0.3
 
@@ -54,6 +57,17 @@ class Descent:
         if outputs.element_size() < 4:
             outputs = outputs.float()
         return row_errors(outputs, signs).mean()
+
+    @contextmanager
+    def suitable_threads(self) -> Iterator[None]:
+        """Small steps gain nothing from threads, and on a busy computer lose fifty-fold by them."""
+        threads = torch.get_num_threads()
+        work = (self.batch_size or 1) * sum(p.numel() for p in self.learner.parameters())
+        torch.set_num_threads(max(1, min(threads, work // _WORK_PER_THREAD)))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(threads)
 
     def _rate_at(self, progress: float) -> float:
         """One cycle, at `progress` from 0 to 1: a straight rise, then a cosine fall.

@@ -52,9 +52,7 @@ class Fit:
     def judge(self, split: Split) -> tuple[Quality, Tensor]:
         """The quality on a split, and each row's predicted class index."""
         slabs = split.slabs(self.model.layer.out_features)
-        predicted = torch.cat(
-            [class_indices(s) for s in self.model.score_slabs(slabs, self.device)]
-        )
+        predicted = rows.joined(map(class_indices, self.model.score_slabs(slabs, self.device)))
         tally = Tally(len(self.model.classes))
         tally.update(predicted, split.y)
         return tally.compute(), predicted

@@ -167,6 +167,11 @@ class PerceptronModule(EvaluatingModule):
             self._measure += loss.detach() * math.prod(x.shape[:-1])
             return loss
 
+        with self._descent.suitable_threads():
+            self._take_steps(x, signs, begin, length)
+        return None
+
+    def _take_steps(self, x: Tensor, signs: Tensor, begin: float, length: float) -> None:
         optimizer: Any = self.optimizers()
         count, limit, losses = x.shape[0], self.trainer.max_steps, []
         steps = -(-count // self.hparams["batch_size"])
@@ -180,7 +185,6 @@ class PerceptronModule(EvaluatingModule):
                 parameter.grad = None  # `zero_grad` would cost a tenth of a small step.
             losses.append(loss.detach())
         self._measure += torch.stack(losses).mean() * math.prod(x.shape[:-1])
-        return None
 
     def _place_in_cycle(self, batch_idx: int) -> tuple[float, float]:
         """Where this batch begins, and its length, as shares of the whole run."""
