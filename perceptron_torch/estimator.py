@@ -21,8 +21,8 @@ from perceptron_torch.stopping import EPOCH_LIMIT, Stopping, patience_for, requi
 from perceptron_torch.targets import unit_count
 
 # An epoch of tiny data is quicker than a Python call, so several go into one call.
-_VALUES_PER_CALL = 1 << 23
-_ROWS_PER_CALL = 1 << 17
+_VALUES_PER_CALL = 1 << 25
+_ROWS_PER_CALL = 1 << 18
 
 
 class PerceptronClassifier(ClassifierMixin, BaseEstimator):
@@ -154,8 +154,9 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
         shapes += shapes if self.keep == "average" else []
         zeros: list[Any] = [shape and torch.zeros(shape, dtype=dtype) for shape in shapes]
         self._weights = Weights(*zeros)
-        if x.is_sparse_csr:  # Each feature's weights side by side, as the sparse kernel wants them.
-            self._weights.weight = self._weights.weight.view(x.shape[1], units).T
+        if x.is_sparse_csr:  # The sparse kernel's layout, and NumPy asks for huge pages.
+            like = self._weights.weight.numpy()
+            self._weights.weight = torch.from_numpy(np.zeros(like.shape, like.dtype, order="F"))
         self._seed = inputs.seed_of(self.random_state)
         self._automatic_margin = 0.0
         self.classes_, self.mistakes_ = classes, np.zeros(0, np.int64)
@@ -212,11 +213,14 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
     ) -> list[int]:
         count = examples.x.shape[0]
         values = count * rows.row_bytes(examples.x) // 4 * len(weights.weight)
-        most = max(1, min(_VALUES_PER_CALL // values, _ROWS_PER_CALL // count, limit))
+        most = max(1, min(_VALUES_PER_CALL // values, _ROWS_PER_CALL // count))
+        most, first_call = min(most, limit), 1 + most // 6
         in_turn = None if self.shuffle else torch.from_numpy(np.tile(np.arange(count), most))
         mistakes: list[int] = []
         while stopping.reason is None and stopping.epochs < limit:
-            epochs = int(min(most, limit - stopping.epochs, stopping.epochs_until_decision()))
+            # Short calls at first, or easy data would be run long past its convergence.
+            affordable = min(most, max(first_call, stopping.epochs), limit - stopping.epochs)
+            epochs = int(min(affordable, stopping.epochs_until_decision()))
             if in_turn is None:
                 order = shuffled_orders(
                     count, self._seed, len(self.mistakes_) + len(mistakes), epochs
@@ -225,12 +229,10 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
                 order = in_turn[: epochs * count]
             updated = kernels.run(examples, order, weights, rule).cpu().numpy()
             del order  # Or two would be alive as the next is made.
-            for updates in np.add.reduce(updated.reshape(epochs, count), 1, np.uint32).tolist():
-                if stopping.reason is None:
-                    mistakes.append(updates)
-                    stopping.record(updates, converged=updates == 0)
-                else:
-                    weights.seen -= count  # Past convergence: these rows changed nothing.
+            counts = np.add.reduce(updated.reshape(epochs, count), 1, np.uint32).tolist()
+            counted = stopping.record_updates(counts)
+            mistakes += counts[:counted]
+            weights.seen -= (epochs - counted) * count  # Past convergence, rows change nothing.
             if self.keep == "best":
                 stopping.offer(weights.last(), _errors(examples, weights.last()))
         return mistakes

@@ -44,6 +44,15 @@ class Stopping:
         elif self.patience is not None and self.stale_epochs >= self.patience:
             self.reason = PLATEAU
 
+    def record_updates(self, counts: list[int]) -> int:
+        """End several epochs of the rule. Returns how many there were up to the first clean one."""
+        counts = counts[: counts.index(0) + 1] if 0 in counts else counts
+        watched = counts[-1:] if self.patience is None else counts
+        self.epochs += len(counts) - len(watched)
+        for updates in watched:
+            self.record(updates, converged=updates == 0)
+        return len(counts)
+
     def epochs_until_decision(self) -> float:
         """How many epochs can run unwatched. Convergence needs no watch: it changes nothing."""
         if self.keep == "best":

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -153,3 +154,12 @@ def test_sparse_files_and_rows_on_disk_train_every_model(cli, kind):
     cli(f"{line} x.npy --data.label y.npy --data.memory_map true --output disk")
     assert (load("sparse").predict("rows") == y).all()
     assert (load("disk").predict(x) == y).mean() > 0.97 and metrics("disk")["test_accuracy"] > 0.97
+
+
+def test_a_version_1_checkpoint_resumes(cli):
+    Path("old").mkdir()
+    shutil.copy(Path(__file__).with_name("fixtures") / "and_v1.ckpt", "old/checkpoint.ckpt")
+    line = "train --data.source and --model.margin 50 --model.keep best --resume true --output"
+    assert "Resuming" in cli(f"{line} old")
+    cli(f"{line} new")
+    assert contents("old")["model.safetensors"] == contents("new")["model.safetensors"]

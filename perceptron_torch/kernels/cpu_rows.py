@@ -17,6 +17,7 @@ from perceptron_torch.kernels.cpu_dense import TILE_ROWS, TILE_UNITS
 
 _SPARSE_ROWS_AHEAD = 4
 _DENSE_BYTES_AHEAD = 2048
+_CACHED_BYTES = 256 << 10  # Rows that stay in the cache need no prefetching.
 
 
 @helper
@@ -43,6 +44,7 @@ def score_block(
     ) -> None:
         (start, stop), (unit, last) = span, units
         distance = max(stop - start, min(32, _DENSE_BYTES_AHEAD // (x.shape[1] * x.itemsize)))
+        is_large = x.size * x.itemsize > _CACHED_BYTES
         while unit < last:
             is_first = unit == units[0]
             if not is_first and 1 < last - unit < TILE_UNITS <= last - units[0]:
@@ -50,13 +52,13 @@ def score_block(
             is_wide = unit + TILE_UNITS <= last
             for place in range(start, stop, TILE_ROWS):
                 ahead, line = place + distance, place - start
-                if is_wide and is_first:
+                if is_wide and is_first and is_large:
                     dense.prefetching_wide_tile(
                         x, order, place, ahead, weight, bias, unit, scores, line
                     )
                 elif is_wide:
                     dense.wide_tile(x, order, place, ahead, weight, bias, unit, scores, line)
-                elif is_first:
+                elif is_first and is_large:
                     dense.prefetching_narrow_tile(
                         x, order, place, ahead, weight, bias, unit, scores, line
                     )

@@ -1,0 +1,33 @@
+"""The pages' examples run, their links resolve, and every config key is explained."""
+
+import re
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+
+from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.training.settings import ModelSettings
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run_and_links_resolve(page, cli):
+    text, names = page.read_text(encoding="utf-8"), {}
+    for language, code in re.findall(r"```(python|yaml)\n(.*?)```", text, re.DOTALL):
+        if language == "python":
+            exec(compile(code, page.name, "exec"), names)
+        else:
+            Path("example.yaml").write_text(code)
+            cli(f"{'compare' if 'contenders' in code else 'train'} --config example.yaml")
+    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+        assert (page.parent / target).exists(), target
+
+
+def test_every_key_is_documented():
+    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
+    for group, settings in ("data", DataSettings), ("model", ModelSettings):
+        assert [f.name for f in fields(settings) if f"`{group}.{f.name}`" not in text] == []
