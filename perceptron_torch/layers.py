@@ -20,6 +20,7 @@ class _Units(nn.Linear):
 
     def scores(self, x: Tensor) -> Tensor:
         """(..., in_features) to the weighted sums (..., out_features). `x` may be sparse CSR."""
+        x = x if isinstance(x, Tensor) else as_rows(x).to(self.weight.device)
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"expected rows of {self.in_features} features, got {tuple(x.shape)}")
         return nn.functional.linear(x.to(self.weight.dtype), self.weight, self.bias)
@@ -136,6 +137,6 @@ Layer = Perceptron | SigmoidPerceptron | MultiLayerPerceptron
 def _predictions(scores: Tensor, x: Tensor) -> Tensor:
     # A NaN score would otherwise pass for a class. A traced graph cannot raise.
     if not torch.compiler.is_compiling() and not scores.detach().sum().isfinite():
-        require_finite(x)
+        require_finite(as_rows(x))
         require_finite(scores.detach(), "score")
     return functional.decide(scores)

@@ -8,6 +8,7 @@ MAX_CLASSES = 100_000
 MAX_FEATURES = 1 << 27
 MAX_SHEET_CELLS = 100_000_000
 MAX_WEIGHTS = 1 << 30  # 4 GB in float32, of which training holds several copies.
+_FREE_WEIGHTS, _WEIGHTS_PER_ENTRY = 1 << 22, 10_000
 
 
 def require_model_size(classes: int, features: int, hidden_sizes: tuple[int, ...] = ()) -> None:
@@ -20,3 +21,12 @@ def require_model_size(classes: int, features: int, hidden_sizes: tuple[int, ...
     ):
         if count > limit:
             raise ValueError(f"this needs {count:,} {what}, which is past the limit of {limit:,}")
+
+
+def require_enough_entries(classes: int, features: int, entries: int) -> None:
+    """One large index in a tiny sparse file must not cost gigabytes."""
+    if features * unit_count(classes) > max(_FREE_WEIGHTS, _WEIGHTS_PER_ENTRY * entries):
+        raise ValueError(
+            f"{features:,} features for only {entries:,} stored values is past the limit of "
+            f"{_WEIGHTS_PER_ENTRY:,} weights a value; look for a mistyped index, or renumber them"
+        )

@@ -153,10 +153,11 @@ class PerceptronRule(Optimizer):
         states = [self.state.get(parameter, {}) for parameter in group["params"]]
         weights = Weights(*parameters)
         if group["average"]:
-            lags = [
-                state["lag"].to(parameter) if "lag" in state else torch.zeros_like(parameter)
-                for parameter, state in zip(parameters, states, strict=True)
-            ]
+            with torch.inference_mode(False):  # State made during validation must outlive it.
+                lags = [
+                    state["lag"].to(parameter) if "lag" in state else torch.zeros_like(parameter)
+                    for parameter, state in zip(parameters, states, strict=True)
+                ]
             weights.weight_lag, weights.bias_lag = (*lags, None)[:2]
             weights.seen = states[0].get("seen", 0)
         return weights

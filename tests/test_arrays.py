@@ -73,6 +73,7 @@ def test_svmlight_stays_sparse_and_a_test_file_may_differ_in_width(tmp_path):
     [
         ("1 2000000000:1", "line 3.*limit"),
         ("1 99999999999999:1", "line 3.*limit"),
+        ("1 100000000:1", "only 4 stored values"),
         ("1 2:x", "line 3"),
         ("1 2:nan", "row 2 contains NaN"),
     ],

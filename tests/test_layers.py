@@ -22,6 +22,7 @@ def test_leading_dimensions_dtypes_and_copies(layer, device):
     x, layer = torch.randn(2, 5, 4, device=device), layer.to(device)
     assert layer(x).shape == layer.scores(x).shape == (2, 5, 3)
     assert torch.equal(layer.predict(x.double()), layer.scores(x).argmax(-1))
+    assert torch.equal(layer(x.double().cpu().numpy()), layer(x))
     assert layer.predict(x[0, 0]).shape == ()
     assert layer(x.half()).dtype == torch.float32
     assert copy.deepcopy(layer).double()(x).dtype == torch.float64

@@ -91,7 +91,8 @@ def test_bad_input_is_named_and_changes_nothing(device, units, change, message):
     problem = Problem(units=units)
     x, y = (tensor.to(device) for tensor in problem.data()[:2])
     layer, rule = problem.learner(device)
-    rule.step(inputs=x, targets=y)
+    with torch.inference_mode():
+        rule.step(inputs=x, targets=y)
     before = copy.deepcopy([layer.state_dict(), rule.state_dict()["state"]])
     with pytest.raises(ValueError, match=message):
         rule.step(**{"inputs": x, "targets": y, **change(x, y)})

@@ -16,7 +16,7 @@ from perceptron_torch.data.raw import Matrix, Raw, Request, Table
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, hold_out
-from perceptron_torch.limits import require_model_size
+from perceptron_torch.limits import require_enough_entries, require_model_size
 
 _MAP_ABOVE_BYTES = 512 << 20
 
@@ -76,7 +76,7 @@ class Source:
         self.y = class_indices(labels, self.classes, settings.missing, where)
 
     def split(self, seed: int) -> Dataset:
-        settings, random = self.settings, np.random.default_rng(seed)
+        settings, random = self.settings, np.random.default_rng(seed % 2**64)
         has_test = bool(settings.test_source or self._test or self._is_truth_table)
         rest, test = hold_out(
             self.y, np.arange(len(self.y)), 0 if has_test else settings.test_fraction, random
@@ -187,6 +187,8 @@ class Source:
     ) -> tuple[Preprocessing, list[Split]]:
         x, indices = matrix.x, [torch.from_numpy(part) for part in parts]
         require_model_size(len(self.classes.values), x.shape[1])
+        if x.is_sparse_csr:
+            require_enough_entries(len(self.classes.values), x.shape[1], len(x.values()))
         if self.settings.standardize:
             with np.errstate(all="ignore"):
                 scaling = Scaling.fit(x, indices[0])
