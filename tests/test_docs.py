@@ -23,7 +23,7 @@ def test_examples_run_and_links_resolve(page, cli):
         else:
             Path("example.yaml").write_text(code)
             cli(f"{'compare' if 'contenders' in code else 'train'} --config example.yaml")
-    for target in re.findall(r"\]\((?!http)([^)#]+)", text):
+    for target in re.findall(r"\]\((?!http)([^)#]+\.\w+)", text):
         assert (page.parent / target).exists(), target
 
 

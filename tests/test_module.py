@@ -4,6 +4,7 @@ import pytest
 import torch
 from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.plugins import MixedPrecision
 from problems import Problem, assert_same_bits
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -92,6 +93,14 @@ def test_every_model_learns_in_every_precision(device, precision, batch_size):
     for layer in Perceptron(7, 3), SigmoidPerceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
         module = PerceptronModule(layer, batch_size=batch_size, schedule="one_cycle")
         trainer(8, accelerator=device, precision=precision).fit(module, loader())
+        assert (layer.predict(X) == Y).float().mean() > 0.8
+
+
+@pytest.mark.parametrize("batch_size", [None, 8])
+def test_a_gradient_scaler_as_on_a_gpu(batch_size):
+    for layer in Perceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
+        trainer(8, plugins=[plugin]).fit(PerceptronModule(layer, batch_size=batch_size), loader())
         assert (layer.predict(X) == Y).float().mean() > 0.8
 
 
