@@ -41,9 +41,10 @@ def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...])
 
 @contextmanager
 def _quiet_torch() -> Iterator[None]:
-    """Rows are only ever read, and neither warning leaves the user anything to do."""
+    """Rows are only ever read, and none of these warnings leaves the user anything to do."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Sparse CSR tensor support is in beta")
+        warnings.filterwarnings("ignore", "Sparse invariant checks")  # See `require_valid_sparse`.
         warnings.filterwarnings("ignore", "The given NumPy array is not writable")
         yield
 

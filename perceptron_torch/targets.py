@@ -14,11 +14,12 @@ def checked_targets(targets: Tensor, shape: Sequence[int]) -> Tensor:
     *rows, units = shape
     targets = torch.as_tensor(targets).detach()
     given = list(targets.shape)
-    if units == 1 and given in (rows, [*rows, 1]):
+    is_one_a_row = given == rows or given == [*rows, 1]  # torch 2.11 cannot compile an `in` here.
+    if units == 1 and is_one_a_row:
         return _signs(targets, allow_zero=True).reshape(*rows, 1)
     if given == [*rows, units]:
         return _signs(targets, allow_zero=False)
-    if given in (rows, [*rows, 1]):
+    if is_one_a_row:
         return _class_indices(targets.reshape(rows), units)
     raise ValueError(
         f"targets of shape {tuple(given)} do not fit {units} unit(s) on rows of shape "
