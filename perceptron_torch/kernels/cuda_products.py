@@ -160,7 +160,7 @@ def apply_steps(
 
     tile = unit[:, None] * FEATURES + feature[None, :]
     in_tile = has_unit[:, None] & has_feature[None, :]
-    owns_bias = has_unit & (tl.program_id(0) == 0)
+    owns_bias = unit < tl.where(tl.program_id(0) == 0, UNITS, 0)
     _add_to(weight + tile, change, in_tile)
     if bias is not None:
         _add_to(bias + unit, bias_change, owns_bias)
