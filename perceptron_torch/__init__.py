@@ -9,7 +9,7 @@ from perceptron_torch.optim import PerceptronRule
 
 if TYPE_CHECKING:
     from perceptron_torch.estimator import PerceptronClassifier
-    from perceptron_torch.model import load
+    from perceptron_torch.saved.model import load
     from perceptron_torch.training.module import PerceptronModule
 
 __version__ = "0.1.0"
@@ -28,7 +28,7 @@ __all__ = [
 _LAZY_HOMES = {
     "PerceptronClassifier": "estimator",
     "PerceptronModule": "training.module",
-    "load": "model",
+    "load": "saved.model",
 }
 
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from perceptron_torch.targets import as_signs
+from perceptron_torch.inputs.targets import as_signs
 
 
 def bipolar_sigmoid(scores: Tensor) -> Tensor:

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from perceptron_torch import functional
-from perceptron_torch.rows import as_rows, class_sums, require_finite
-from perceptron_torch.targets import checked_targets, unit_count
+from perceptron_torch.inputs.rows import as_rows, class_sums, require_finite
+from perceptron_torch.inputs.targets import checked_targets, kind_of, unit_count
 
 Device = torch.device | str | None
 
@@ -62,7 +62,8 @@ class Perceptron(_Units):
         classes = max(2, int(y.nan_to_num(0, 0, 0).max()) + 1)
         if classes > max(2, len(x)):
             raise ValueError(f"y holds class {classes - 1}, but there are only {len(x)} rows")
-        labels = checked_targets(y, (len(x), unit_count(classes))).to(x.device).flatten().long()
+        shape = len(x), unit_count(classes)
+        labels = checked_targets(y, kind_of(y, shape), shape).to(x.device).flatten().long()
         labels = labels.clamp(min=0)  # One unit's -1 is class 0.
         counts = torch.bincount(labels, minlength=classes)
         if not counts.all():

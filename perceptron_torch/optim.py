@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from perceptron_torch import kernels, mixing, rows
-from perceptron_torch.kernels import Rule, Weights
+from perceptron_torch import kernels
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels import Rule, Weights, backends, mixing
 
 
 class PerceptronRule(Optimizer):
@@ -97,14 +98,17 @@ class PerceptronRule(Optimizer):
         mix_now = group["mix_every"] is not None and steps % group["mix_every"] == 0
 
         with mixing.failing_together(weights, enabled=mix_now) as finish:
-            examples = kernels.checked_examples(inputs, targets, sample_weight, weights.weight)
-            order = _checked_order(order, examples.x.shape[0])
-            with weights.restored_on_error(examples.x):
-                mistakes = 0
-                if order is None or len(order):
-                    updated = kernels.run(examples, order, weights, rule, group["backend"])
-                    mistakes = int(updated.count_nonzero())
+            units, features = weights.weight.shape
+            batch = Batch.checked(
+                inputs, targets, sample_weight, order, features=features, units=units
+            )
+            before = weights.map(torch.clone)
+            try:
+                mistakes = int(kernels.run(batch, weights, rule, group["backend"]).count_nonzero())
                 finish()
+            except BaseException:
+                weights.copy_(before)
+                raise
         self._keep(weights, steps)
         return mistakes
 
@@ -139,8 +143,7 @@ class PerceptronRule(Optimizer):
 
     def _rule(self) -> Rule:
         group = self.param_groups[0]
-        if group["backend"] not in kernels.BACKENDS:
-            raise ValueError(f"backend must be one of {kernels.BACKENDS}, not {group['backend']!r}")
+        backends.require_known(group["backend"])
         if group["mix_every"] is not None and group["mix_every"] < 1:
             raise ValueError(f"mix_every must be 1 or more, or None, not {group['mix_every']}")
         lr = group["lr"].item() if isinstance(group["lr"], Tensor) else group["lr"]
@@ -165,18 +168,8 @@ class PerceptronRule(Optimizer):
     def _keep(self, weights: Weights, steps: int) -> None:
         parameters = self.param_groups[0]["params"]
         self.state[parameters[0]]["step"] = steps
-        for parameter, lag in zip(parameters, weights.slots[2:], strict=False):
+        for parameter, lag in zip(parameters, (weights.weight_lag, weights.bias_lag), strict=False):
             # Kernels write behind autograd's back; a pending backward must see the change.
             torch.autograd.graph.increment_version(parameter)
             if lag is not None:
                 self.state[parameter].update(lag=lag, seen=weights.seen)
-
-
-def _checked_order(order: Tensor | None, count: int) -> Tensor | None:
-    if order is None:
-        return None
-    order = rows.as_rows(order)
-    is_index = order.dim() == 1 and order.dtype in (torch.int32, torch.int64)
-    if not (is_index and rows.all_within(order, count)):
-        raise ValueError(f"order must be a 1-D tensor of row numbers from 0 to {count - 1}")
-    return order.long()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from benchmarks.measuring import Bench
 
-from perceptron_torch import files
+from perceptron_torch.output import files
 from perceptron_torch.report.environment import environment
 from perceptron_torch.training.fitting import quiet_lightning
 

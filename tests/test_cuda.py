@@ -12,7 +12,8 @@ import torch
 from conftest import needs_cuda
 from problems import Problem, assert_same_bits
 
-from perceptron_torch import Perceptron, PerceptronRule, kernels
+from perceptron_torch import Perceptron, PerceptronRule
+from perceptron_torch.kernels import backends
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 
@@ -57,7 +58,7 @@ def test_block_boundaries(rows, units, mode):
 
 @on_cuda
 def test_without_triton():
-    with mock.patch.object(kernels, "_triton_serves", return_value=False):
+    with mock.patch.object(backends, "_triton_serves", return_value=False):
         assert_same_bits(Problem().train("cuda"), Problem().train(backend="reference"))
 
 

@@ -14,9 +14,11 @@ from hypothesis import strategies as st
 from problems import Problem, assert_same_bits
 from sklearn import linear_model
 
-from perceptron_torch import Perceptron, PerceptronRule, kernels, rows
-from perceptron_torch.kernels import cpu, cpu_team
-from perceptron_torch.kernels.cpu_shuffle import shuffled_orders
+from perceptron_torch import Perceptron, PerceptronRule, kernels
+from perceptron_torch.inputs import rows
+from perceptron_torch.kernels.cpu import backend as cpu
+from perceptron_torch.kernels.cpu import team
+from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 
 problems = st.builds(
     Problem,
@@ -109,7 +111,7 @@ def test_real_valued_rows_give_one_result_for_any_batch_threads_and_storage(unit
 
 def test_joint_rule_finishes_when_no_helper_turns_up():
     problem = Problem(units=35)
-    with threads(3), mock.patch.object(cpu_team, "help_score") as absent:
+    with threads(3), mock.patch.object(team, "help_score") as absent:
         actual = problem.train()
     assert absent.called
     assert_same_bits(actual, problem.train(backend="reference"))
@@ -151,8 +153,8 @@ def test_wide_vectors_and_no_writable_cache():
     program = """
 from numba.core import caching
 caching.CacheImpl._locator_classes = []
-from perceptron_torch.kernels import cpu_vectors
-cpu_vectors.VECTOR_BYTES = 64
+from perceptron_torch.kernels.cpu import vectors
+vectors.VECTOR_BYTES = 64
 from problems import Problem, assert_same_bits
 problem = Problem(40, 37, 19)
 expected = problem.train(backend="reference")

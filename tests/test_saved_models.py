@@ -16,7 +16,8 @@ from birds import birds
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from perceptron_torch import load, rows
+from perceptron_torch import load
+from perceptron_torch.inputs import rows
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "birds_v1.safetensors"
 

@@ -15,7 +15,8 @@ from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
 from perceptron_torch import kernels
-from perceptron_torch.kernels import cuda
+from perceptron_torch.kernels import backends
+from perceptron_torch.kernels.triton import backend as cuda
 
 MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint")]
 
@@ -81,5 +82,5 @@ def compile_for(capability):
 
 
 if __name__ == "__main__":
-    with mock.patch.object(kernels, "_triton_serves", return_value=True):
+    with mock.patch.object(backends, "_triton_serves", return_value=True):
         interpret() if sys.argv[1] == "interpret" else compile_for(sys.argv[1])

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from perceptron_torch import __version__, text
+from perceptron_torch import __version__
+from perceptron_torch.output import text
 
 PROGRAM = "perceptron-torch"
 

@@ -9,12 +9,12 @@ from jsonargparse import ArgumentParser, Namespace
 from lightning import Trainer
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 
-from perceptron_torch import text
 from perceptron_torch.cli import PROGRAM
-from perceptron_torch.config_files import find_config
 from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.output import text
 from perceptron_torch.report import summaries
 from perceptron_torch.training import run
+from perceptron_torch.training.config_files import find_config
 from perceptron_torch.training.fitting import quiet_lightning
 from perceptron_torch.training.settings import TRAINER_DEFAULTS, ModelSettings, RunSettings
 

@@ -8,10 +8,11 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
 
-from perceptron_torch import applying, files, text
 from perceptron_torch.cli import PROGRAM
 from perceptron_torch.data.settings import Format
-from perceptron_torch.model import load, model_path
+from perceptron_torch.output import files, text
+from perceptron_torch.saved import applying
+from perceptron_torch.saved.model import load, model_path
 
 _FORMAT_KEYS = [field.name for field in fields(Format)]
 
@@ -55,7 +56,7 @@ def export(arguments: list[str], purpose: str) -> None:
     parser = _parser("export", purpose, reads_data=False)
     parser.add_argument("--output", type=Path, required=True, help="the .onnx file to write")
     options = _parse(parser, arguments)
-    from perceptron_torch.export import export_onnx
+    from perceptron_torch.saved.export import export_onnx
 
     export_onnx(load(options.model), options.output)
     print(f"Wrote {text.printable(options.output)}, checked against onnxruntime")

@@ -14,9 +14,9 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from perceptron_torch import text
 from perceptron_torch.data.raw import Matrix, Request
-from perceptron_torch.rows import as_rows
+from perceptron_torch.inputs.rows import as_rows
+from perceptron_torch.output import text
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LABEL_NAMES = {"y", "label", "labels", "target", "targets"}

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from perceptron_torch import text
 from perceptron_torch.data import numbers
 from perceptron_torch.data.categories import Categories, count_spellings
 from perceptron_torch.data.raw import Table
 from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.output import text
 
 MAX_CATEGORIES = 256
 

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from perceptron_torch import text
 from perceptron_torch.data import builtin, numbers, sources
 from perceptron_torch.data.columns import DROPPED, LABEL, Column, Fitted, describe, fit_column
 from perceptron_torch.data.labels import class_indices, fit_classes
@@ -16,7 +15,8 @@ from perceptron_torch.data.raw import Matrix, Raw, Request, Table
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, hold_out
-from perceptron_torch.limits import require_enough_entries, require_model_size
+from perceptron_torch.inputs.limits import require_enough_entries, require_model_size
+from perceptron_torch.output import text
 
 _MAP_ABOVE_BYTES = 512 << 20
 

@@ -4,9 +4,9 @@ from collections import Counter
 from dataclasses import dataclass
 from itertools import islice, pairwise
 
-from perceptron_torch import text
 from perceptron_torch.data.numbers import any_number, missing_keys
 from perceptron_torch.data.raw import Request
+from perceptron_torch.output import text
 
 SAMPLE_ROWS = 1000
 _END_COLUMNS = 32

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from perceptron_torch import text
 from perceptron_torch.data import numbers
 from perceptron_torch.data.categories import ABSENT, UNSEEN, Categories, count_spellings
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.limits import MAX_CLASSES
+from perceptron_torch.inputs.limits import MAX_CLASSES
+from perceptron_torch.output import text
 
 _ADVICE = "set data.label to the column of classes (or, for .npy features, to a file of labels)"
 

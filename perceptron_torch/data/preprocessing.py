@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch import rows, text
 from perceptron_torch.data import numbers, tables
 from perceptron_torch.data.categories import UNSEEN, Categories
 from perceptron_torch.data.columns import DROPPED, EMPTY, LABEL, NUMBER, Column
@@ -17,6 +16,8 @@ from perceptron_torch.data.labels import class_indices
 from perceptron_torch.data.raw import Matrix, Raw, Request, Table, name_key
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.settings import Format
+from perceptron_torch.inputs import rows
+from perceptron_torch.output import text
 
 
 @dataclass

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 from torch import Tensor
 
-from perceptron_torch import text
 from perceptron_torch.data.settings import MISSING, Format
+from perceptron_torch.output import text
 
 
 @dataclass

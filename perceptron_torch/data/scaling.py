@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch import rows
+from perceptron_torch.inputs import rows
 
 _CACHED_BYTES = 1 << 20
 

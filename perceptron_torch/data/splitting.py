@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch import rows
 from perceptron_torch.data.scaling import Scaling
+from perceptron_torch.inputs import rows
 
 
 @dataclass

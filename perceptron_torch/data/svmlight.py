@@ -11,8 +11,8 @@ from scipy import sparse
 
 from perceptron_torch.data.delimited import BLOCK_BYTES, open_text
 from perceptron_torch.data.raw import Matrix, Request
-from perceptron_torch.limits import MAX_FEATURES
-from perceptron_torch.rows import as_rows
+from perceptron_torch.inputs.limits import MAX_FEATURES
+from perceptron_torch.inputs.rows import as_rows
 
 _LINE = re.compile(r"\s*[+-]?[\d.][\d.eE+-]*(\s+qid:\d+)?(\s+\d+:[^\s:,;]+)+\s*")
 

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from perceptron_torch import text
 from perceptron_torch.data.header import SAMPLE_ROWS, find_layout
 from perceptron_torch.data.raw import Request, Table
-from perceptron_torch.limits import MAX_SHEET_CELLS
+from perceptron_torch.inputs.limits import MAX_SHEET_CELLS
+from perceptron_torch.output import text
 
 
 def read_xlsx(path: Path, request: Request) -> Iterator[Table]:

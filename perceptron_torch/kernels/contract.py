@@ -1,15 +1,19 @@
 """What every back end is given, and what it must do with it."""
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from numbers import Real
+from typing import Protocol, Self
 
 import torch
 from torch import Tensor
 
-from perceptron_torch import rows
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.targets import TargetKind
+from perceptron_torch.kernels.standardizer import Standardizer
+
+WEIGHT_DTYPES = (torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
@@ -19,30 +23,18 @@ class Rule:
     lr: float
     margin: float | None = None
     multiclass: str = "joint"
+    standardizer: Standardizer | None = None  # If set, the rule runs on the rows it makes.
 
     def __post_init__(self) -> None:
         for name, value in ("lr", self.lr), ("margin", 0 if self.margin is None else self.margin):
-            if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            if not isinstance(value, float | Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a finite number of 0 or more, not {value!r}")
         if self.multiclass not in ("joint", "ovr"):
             raise ValueError(f"multiclass must be 'joint' or 'ovr', not {self.multiclass!r}")
 
-    def is_joint_for(self, examples: "Examples") -> bool:
-        """A ±1 matrix says for each unit what it should do, so those units learn alone."""
-        return self.multiclass == "joint" and examples.targets.dim() == 1
-
-
-@dataclass(frozen=True)
-class Examples:
-    """Checked training rows."""
-
-    x: Tensor  # (rows, features), dense or CSR
-    targets: Tensor  # int32 class indices (rows,), or int8 signs (rows, units)
-    row_weights: Tensor | None = None  # (rows,), in the weights' dtype
-
-    def take(self, index: Tensor) -> "Examples":
-        row_weights = None if self.row_weights is None else rows.take(self.row_weights, index)
-        return Examples(rows.take(self.x, index), rows.take(self.targets, index), row_weights)
+    def is_joint_for(self, batch: Batch) -> bool:
+        """Signs say for each unit what it should do, so those units learn alone."""
+        return self.multiclass == "joint" and batch.kind is TargetKind.CLASSES
 
 
 @dataclass
@@ -60,61 +52,56 @@ class Weights:
     bias_lag: Tensor | None = None
     seen: int = 0
 
-    @property
-    def slots(self) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        return self.weight, self.bias, self.weight_lag, self.bias_lag
+    def named(self) -> dict[str, Tensor]:
+        """The tensors that are present."""
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    @property
-    def tensors(self) -> list[Tensor]:
-        return [tensor for tensor in self.slots if tensor is not None]
-
-    def map(self, change: Callable[[Tensor], Tensor]) -> "Weights":
-        others = (None if tensor is None else change(tensor) for tensor in self.slots[1:])
-        return Weights(change(self.weight), *others, seen=self.seen)  # type: ignore[misc, arg-type]
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return type(self)(**{name: change(t) for name, t in self.named().items()}, seen=self.seen)
 
     def copy_(self, other: "Weights") -> None:
-        for mine, theirs in zip(self.tensors, other.tensors, strict=True):
-            mine.copy_(theirs)
+        for name, tensor in self.named().items():
+            tensor.copy_(getattr(other, name))
+        self.seen = other.seen
 
     def last(self) -> list[Tensor]:
         """[weight] or [weight, bias], not copied."""
-        return [tensor for tensor in self.slots[:2] if tensor is not None]
+        return [tensor for tensor in (self.weight, self.bias) if tensor is not None]
+
+    def lags(self) -> list[Tensor]:
+        """One for each of `last()`, or none without averaging."""
+        return [tensor for tensor in (self.weight_lag, self.bias_lag) if tensor is not None]
 
     def averaged(self) -> list[Tensor]:
         """The mean of `last()` over the rows seen."""
-        lags = [lag for lag in self.slots[2:] if lag is not None]
-        pairs = zip(self.last(), lags, strict=True)
+        pairs = zip(self.last(), self.lags(), strict=True)
         return [(lag / -max(self.seen, 1)).add_(value) for value, lag in pairs]
 
-    def within_reach(self, x: Tensor) -> list[tuple[Tensor, tuple[slice | Tensor, ...]]]:
-        """Each tensor with the index of the part that rows `x` can change."""
-        columns: slice | Tensor = slice(None)
+    def columns_within_reach(self, x: Tensor) -> slice | Tensor:
+        """The features whose weights the rows `x` can change; a few wide sparse rows reach few."""
         if x.is_sparse_csr and 8 * len(x.values()) < x.shape[1]:
-            columns = x.col_indices().to(self.weight.device)
-        return [(t, (slice(None), columns)[: t.dim()]) for t in self.tensors]
-
-    @contextmanager
-    def restored_on_error(self, x: Tensor) -> Iterator[None]:
-        """Undo training on `x` if it fails or is interrupted."""
-        saved = [(tensor, part, tensor[part].clone()) for tensor, part in self.within_reach(x)]
-        seen = self.seen
-        try:
-            yield
-        except BaseException:
-            for tensor, part, values in saved:
-                tensor[part] = values
-            self.seen = seen
-            raise
+            return x.col_indices().to(self.weight.device)
+        return slice(None)
 
 
-Backend = Callable[[Examples, Tensor, Weights, Rule], tuple[Tensor, Tensor | bool]]
-"""Run the rule over `examples` in `order` (int64 row numbers, repeats allowed).
+class Backend(Protocol):
+    """A module that runs the rule."""
 
-Changes `weights` in place, except for `seen`. Returns whether each place in `order` called for
-an update (bool), and whether every score was finite. A row of weight 0 calls for none.
+    STANDARDIZES: bool
+    """Whether `run` applies `rule.standardizer`. If not, it gets standardised rows and none."""
 
-A back end is a module with this function as `run`, and `reads_in_place(x, weight)`, which says
-whether it takes rows `x` as they are. Other rows reach it converted, a slab at a time.
-"""
+    def reads_in_place(self, x: Tensor, weight: Tensor) -> bool:
+        """Whether it takes these rows as they are. Others reach it converted, a slab at a time."""
 
-WEIGHT_DTYPES = (torch.float32, torch.float64)
+    def run(self, batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor | bool]:
+        """Run the rule over the rows `batch.order`, which is given and may repeat rows.
+
+        Changes `weights` in place, except for `seen`. Returns whether each place in the order
+        called for an update (bool), and whether every score was finite. Row weights are in the
+        weights' dtype, and a row of weight 0 calls for no update.
+        """
+
+    def apply(
+        self, x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
+    ) -> tuple[Tensor, Tensor | bool]:
+        """The scores of rows `x[order]` or their class indices, and whether all were finite."""

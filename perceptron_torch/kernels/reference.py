@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor
 
-from perceptron_torch.kernels.contract import Examples, Rule, Weights
-from perceptron_torch.rows import take
-from perceptron_torch.targets import expand_to_signs
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels.contract import Rule, Weights
+
+STANDARDIZES = False
 
 
 def independent_errors(scores: Tensor, signs: Tensor, margin: float | None) -> Tensor:
@@ -32,24 +33,23 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return x.device == weight.device
 
 
-def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
-    weight, bias, weight_lag, bias_lag = weights.slots
-    errors_of = joint_errors if rule.is_joint_for(examples) else independent_errors
-    updated = torch.zeros(len(order), dtype=torch.bool, device=weight.device)
+def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+    weight, bias = weights.weight, weights.bias
+    errors_of = joint_errors if rule.is_joint_for(batch) else independent_errors
+    updated = torch.zeros(len(batch), dtype=torch.bool, device=weight.device)
     finite = torch.ones((), dtype=torch.bool, device=weight.device)
 
-    for place, row in enumerate(order.tolist()):
-        x = take(examples.x, slice(row, row + 1)).to_dense()[0].to(weight.dtype)
-        signs = expand_to_signs(examples.targets[row], len(weight))
+    for place in range(len(batch)):
+        row = batch.gathered(slice(place, place + 1))
+        x, signs = row.x.to_dense()[0].to(weight.dtype), row.signs(len(weight))[0]
 
-        scores = (weight * x).sum(
-            dim=1
-        )  # Not a matrix product, which TF32 or autocast would round.
+        # Not a matrix product, which TF32 or autocast would round.
+        scores = (weight * x).sum(dim=1)
         if bias is not None:
             scores += bias
         errors = errors_of(scores, signs, rule.margin).to(weight.dtype)
-        if examples.row_weights is not None:
-            errors *= examples.row_weights[row]
+        if row.row_weights is not None:
+            errors *= row.row_weights[0]
 
         steps = rule.lr * errors
         weight += steps[:, None] * x
@@ -57,10 +57,10 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
             bias += steps
 
         late_steps = (weights.seen + place) * steps  # For averaging: see `Weights`.
-        if weight_lag is not None:
-            weight_lag += late_steps[:, None] * x
-        if bias_lag is not None:
-            bias_lag += late_steps
+        if weights.weight_lag is not None:
+            weights.weight_lag += late_steps[:, None] * x
+        if weights.bias_lag is not None:
+            weights.bias_lag += late_steps
 
         updated[place] = errors.any()
         finite &= scores.isfinite().all()

@@ -11,12 +11,12 @@ import torch
 from jsonargparse import ArgumentParser
 from tqdm import tqdm
 
-from perceptron_torch.config_files import SHIPPED, find_config
 from perceptron_torch.data.dataset import Dataset, Source
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.metrics import Quality
+from perceptron_torch.learning.metrics import Quality
 from perceptron_torch.report.environment import environment
 from perceptron_torch.training import fitting
+from perceptron_torch.training.config_files import SHIPPED, find_config
 from perceptron_torch.training.settings import ModelSettings
 
 

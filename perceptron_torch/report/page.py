@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader
 
-from perceptron_torch import files
+from perceptron_torch.output import files
 from perceptron_torch.report import pictures, run_pictures, style, summaries
 from perceptron_torch.report.comparison import Comparison
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from perceptron_torch import kernels
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.functional import class_indices, decision_line
+from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.report import style
@@ -92,13 +93,13 @@ def animate_rule(
     """A GIF of the line after each of the rule's first updates. Returns how many it shows."""
     weights = Weights(torch.zeros(1, 2), torch.zeros(1))
     frames: list[tuple[int, int, Weights]] = []
-    examples = kernels.checked_examples(x, y, None, weights.weight)
+    examples = Batch.checked(x, y, features=2, units=1)
     for epoch in range(epochs):
         order = order_of(epoch)
         # A trial pass finds the rows that update; only those are then replayed one by one.
-        updating = order[kernels.run(examples, order, weights.map(torch.clone), rule)]
+        updating = order[kernels.run(examples.part(order), weights.map(torch.clone), rule)]
         for row in updating[: MOST_FRAMES - len(frames)]:
-            kernels.run(examples, row[None], weights, rule)
+            kernels.run(examples.part(row[None]), weights, rule)
             frames.append((epoch + 1, int(row), weights.map(torch.clone)))
         if len(frames) == MOST_FRAMES:
             break

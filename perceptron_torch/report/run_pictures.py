@@ -9,13 +9,13 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from perceptron_torch import files
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.kernels import Rule
-from perceptron_torch.kernels.cpu_shuffle import shuffled_orders
+from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 from perceptron_torch.layers import MultiLayerPerceptron
-from perceptron_torch.margins import automatic_margin
-from perceptron_torch.metrics import Quality
+from perceptron_torch.learning.margins import automatic_margin
+from perceptron_torch.learning.metrics import Quality
+from perceptron_torch.output import files
 from perceptron_torch.report import pictures, regions, style
 from perceptron_torch.training.fitting import Fit
 from perceptron_torch.training.run import Run

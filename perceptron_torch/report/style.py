@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
-from perceptron_torch import text
+from perceptron_torch.output import text
 
 # The palette of Okabe and Ito, then two of Paul Tol's: all told apart with colour blindness.
 _PALETTE = "#0072B2 #E69F00 #009E73 #CC79A7 #56B4E9 #D55E00 #000000 #999933 #882255 #332288".split()  # noqa: SIM905

@@ -2,9 +2,9 @@
 
 from typing import TYPE_CHECKING, Any
 
-from perceptron_torch import text
-from perceptron_torch.metrics import Quality, per_class
-from perceptron_torch.stopping import CONVERGED, EPOCH_LIMIT, PLATEAU
+from perceptron_torch.learning.metrics import Quality, per_class
+from perceptron_torch.learning.stopping import CONVERGED, EPOCH_LIMIT, PLATEAU
+from perceptron_torch.output import text
 
 if TYPE_CHECKING:
     from perceptron_torch.report.comparison import Comparison

@@ -7,10 +7,10 @@ import torch
 from lightning import LightningDataModule
 from torch import Tensor
 
-from perceptron_torch import rows
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.data.splitting import Split
-from perceptron_torch.kernels.cpu_shuffle import shuffled_orders
+from perceptron_torch.inputs import rows
+from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 
 _BATCH_BYTES = (
     16 << 20

@@ -11,7 +11,7 @@ from lightning.pytorch.callbacks import Checkpoint, ProgressBar
 from lightning.pytorch.plugins import TorchCheckpointIO
 from tqdm import tqdm
 
-from perceptron_torch import files
+from perceptron_torch.output import files
 
 CHECKPOINT_VERSION = 1
 _TRAINING_PER_SAVING = 20

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from perceptron_torch.functional import row_errors
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
-from perceptron_torch.stopping import require_count
+from perceptron_torch.learning.stopping import require_count
 
 _WARM_UP = 0.2
 _WORK_PER_THREAD = 1_000_000  # Multiply-adds in a step's forward pass.

@@ -6,11 +6,11 @@ import torch
 from lightning import LightningModule
 from torch import Tensor
 
-from perceptron_torch import rows
 from perceptron_torch.functional import class_indices
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.targets import checked_targets, kind_of
 from perceptron_torch.layers import Layer
-from perceptron_torch.metrics import Quality, Tally
-from perceptron_torch.targets import checked_targets
+from perceptron_torch.learning.metrics import Quality, Tally
 from perceptron_torch.training.batches import Batch
 
 
@@ -73,7 +73,7 @@ def judged(layer: Layer, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, int]:
     if not scores.sum().isfinite():
         rows.require_finite(x)
         rows.require_finite(scores, "score")
-    targets = checked_targets(y, scores.shape)
+    targets = checked_targets(y, kind_of(y, scores.shape), scores.shape)
     if targets.dtype == torch.int8:
         return (scores > 0).flatten(), (targets > 0).flatten(), 2
     return class_indices(scores).flatten(), targets.flatten(), scores.shape[-1]

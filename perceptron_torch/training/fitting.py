@@ -16,18 +16,20 @@ from lightning.pytorch.plugins import CheckpointIO
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 from torch import Tensor
 
-from perceptron_torch import kernels, rows
+from perceptron_torch import kernels
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.data.splitting import Split
 from perceptron_torch.functional import class_indices
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.limits import require_model_size
+from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.kernels import Rule, Weights
-from perceptron_torch.kernels.cpu_shuffle import shuffled_orders
+from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 from perceptron_torch.layers import Layer, Perceptron
-from perceptron_torch.limits import require_model_size
-from perceptron_torch.metrics import Quality, Tally
-from perceptron_torch.model import KINDS, Model
-from perceptron_torch.stopping import require_count
-from perceptron_torch.targets import unit_count
+from perceptron_torch.learning.metrics import Quality, Tally
+from perceptron_torch.learning.stopping import require_count
+from perceptron_torch.saved.model import KINDS, Model
 from perceptron_torch.training import descent
 from perceptron_torch.training.batches import SplitData
 from perceptron_torch.training.module import PerceptronModule
@@ -161,9 +163,9 @@ def _load_kernels(dataset: Dataset, module: PerceptronModule, device: torch.devi
         if module.stopping.keep == "average":
             weights.weight_lag, weights.bias_lag = map(torch.zeros_like, weights.last())
         x = dataset.train.take(few).to(device)
-        examples = kernels.checked_examples(x, dataset.train.y[few], None, weights.weight)
+        examples = Batch.checked(x, dataset.train.y[few], features=x.shape[1], units=len(weight))
         margin = None if module.hparams["margin"] is None else 0
-        kernels.run(examples, None, weights, Rule(0, margin, module.hparams["multiclass"]))
+        kernels.run(examples, weights, Rule(0, margin, module.hparams["multiclass"]))
 
 
 def new_layer(dataset: Dataset, settings: ModelSettings, seed: int) -> Layer:

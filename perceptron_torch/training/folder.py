@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from perceptron_torch import files
+from perceptron_torch.output import files
 from perceptron_torch.training.callbacks import CHECKPOINT_VERSION
 
 CONFIG, CHECKPOINT = "config.yaml", "checkpoint.ckpt"

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from perceptron_torch import rows
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.targets import as_signs, signs_of_classes
 from perceptron_torch.kernels import Rule
 from perceptron_torch.layers import Layer, Perceptron
-from perceptron_torch.margins import automatic_margin
+from perceptron_torch.learning.margins import automatic_margin
+from perceptron_torch.learning.stopping import EPOCH_LIMIT, Stopping, patience_for
 from perceptron_torch.optim import PerceptronRule
-from perceptron_torch.stopping import EPOCH_LIMIT, Stopping, patience_for
-from perceptron_torch.targets import checked_targets, expand_to_signs
 from perceptron_torch.training.batches import Batch
 from perceptron_torch.training.descent import Descent, automatic_lr
 from perceptron_torch.training.evaluating import EvaluatingModule, count_errors
@@ -147,7 +147,7 @@ class PerceptronModule(EvaluatingModule):
         if x.shape[0] == 0:
             raise ValueError("there are no rows to train on")
         rows.require_finite(x)
-        return x, checked_targets(y, (*x.shape[:-1], self.layer.out_features))
+        return x, as_signs(y, (*x.shape[:-1], self.layer.out_features))
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         x, y, order = batch if isinstance(batch, Batch) else (batch[0], batch[1], None)
@@ -160,7 +160,7 @@ class PerceptronModule(EvaluatingModule):
             y = (2 * y[:, None] - 1).to(torch.int8)
         if order is not None:
             x, y = rows.take(x, order), y[order]
-        signs = expand_to_signs(y, units)
+        signs = y if y.dtype == torch.int8 else signs_of_classes(y, units)
         begin, length = self._place_in_cycle(batch_idx)
         if self.automatic_optimization:
             loss = self._descent.loss(x, signs, self._optimizer, begin)

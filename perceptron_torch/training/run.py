@@ -9,10 +9,10 @@ from typing import Any
 from lightning import Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
-from perceptron_torch import files, text
 from perceptron_torch.data.dataset import Dataset, load_dataset
-from perceptron_torch.metrics import Quality
-from perceptron_torch.model import FILE_NAME
+from perceptron_torch.learning.metrics import Quality
+from perceptron_torch.output import files, text
+from perceptron_torch.saved.model import FILE_NAME
 from perceptron_torch.training import fitting, folder
 from perceptron_torch.training.callbacks import AtomicCheckpointIO, EpochBar, RunCheckpoint
 from perceptron_torch.training.settings import RunSettings

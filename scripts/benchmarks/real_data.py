@@ -22,7 +22,7 @@ from benchmarks.rule import ours, theirs
 from perceptron_torch import PerceptronClassifier
 from perceptron_torch.data.dataset import Source
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.margins import automatic_margin
+from perceptron_torch.learning.margins import automatic_margin
 
 
 def real(bench: Bench) -> Rows:

@@ -10,15 +10,17 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from perceptron_torch import estimator_inputs as inputs
-from perceptron_torch import kernels, rows
-from perceptron_torch.kernels import Examples, Rule, Weights
-from perceptron_torch.kernels.cpu_shuffle import shuffled_orders
+from perceptron_torch import kernels
+from perceptron_torch.estimator import arguments as inputs
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.limits import require_model_size
+from perceptron_torch.inputs.targets import unit_count
+from perceptron_torch.kernels import Rule, Weights
+from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 from perceptron_torch.layers import Perceptron
-from perceptron_torch.limits import require_model_size
-from perceptron_torch.margins import automatic_margin
-from perceptron_torch.stopping import EPOCH_LIMIT, Stopping, patience_for, require_count
-from perceptron_torch.targets import unit_count
+from perceptron_torch.learning.margins import automatic_margin
+from perceptron_torch.learning.stopping import EPOCH_LIMIT, Stopping, patience_for, require_count
 
 # An epoch of tiny data is quicker than a Python call, so several go into one call.
 _VALUES_PER_CALL = 1 << 25
@@ -179,7 +181,7 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
         if not x.is_sparse_csr and rows.fits_on(x, device):
             x = x.to(device)
         weights = self._weights.map(lambda tensor: tensor.to(device))
-        examples = kernels.checked_examples(x, indices, scales, weights.weight)
+        examples = Batch.checked(x, indices, scales, features=x.shape[1], units=len(weights.weight))
         rule = self._rule(x, 1.0 if scales is None else float(scales.mean()))
         if self.keep == "best" and hasattr(self, "coef_"):
             # The earlier pocket has to win its place again, on these rows.
@@ -209,7 +211,7 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
         return Rule(self.lr, margin, self.multiclass)
 
     def _run_epochs(
-        self, examples: Examples, weights: Weights, rule: Rule, stopping: Stopping, limit: int
+        self, examples: Batch, weights: Weights, rule: Rule, stopping: Stopping, limit: int
     ) -> list[int]:
         count = examples.x.shape[0]
         values = count * rows.row_bytes(examples.x) // 4 * len(weights.weight)
@@ -227,7 +229,7 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
                 )
             else:
                 order = in_turn[: epochs * count]
-            updated = kernels.run(examples, order, weights, rule).cpu().numpy()
+            updated = kernels.run(examples.part(order), weights, rule).cpu().numpy()
             del order  # Or two would be alive as the next is made.
             counts = np.add.reduce(updated.reshape(epochs, count), 1, np.uint32).tolist()
             counted = stopping.record_updates(counts)
@@ -248,7 +250,7 @@ class PerceptronClassifier(ClassifierMixin, BaseEstimator):
         return device if inputs.is_present(device) else torch.device("cpu")
 
 
-def _errors(examples: Examples, parameters: list[Tensor]) -> float:
+def _errors(examples: Batch, parameters: list[Tensor]) -> float:
     """The training errors of fixed weights, counted with the rows' weights."""
     indices = kernels.classify(examples.x, *parameters).to(examples.targets.device)
     wrong = indices != examples.targets.flatten().clamp(min=0)  # One unit's -1 is class 0.

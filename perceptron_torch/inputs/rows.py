@@ -54,6 +54,17 @@ def empty(count: int, features: int) -> Tensor:
     return torch.from_numpy(np.empty((count, features), np.float32))
 
 
+def numbered(start: int, stop: int, device: torch.device) -> Tensor:
+    """`torch.arange`, which on the CPU would wake torch's threads."""
+    if device.type == "cpu":
+        return torch.from_numpy(np.arange(start, stop))
+    return torch.arange(start, stop, device=device)
+
+
+def has_float64(device: torch.device) -> bool:
+    return device.type in ("cpu", "cuda")
+
+
 def row_bytes(x: Tensor) -> int:
     """The mean size of a row once it is float32 or wider."""
     width = max(4, x.element_size())
@@ -115,14 +126,32 @@ def class_sums(x: Tensor, labels: Tensor, classes: int) -> Tensor:
     return sums
 
 
-def require_finite(x: Tensor, what: str = "feature", first_row: int = 0) -> None:
-    """Raise an error that names the first NaN or infinity in the rows (..., features)."""
+def squared_lengths(x: Tensor) -> Tensor:
+    """‖x‖² of each row."""
+    if not x.is_sparse_csr:
+        return x.square().sum(dim=1)
+    owners = torch.repeat_interleave(x.crow_indices().diff())
+    return x.values().new_zeros(x.shape[0]).index_add_(0, owners, x.values().square())
+
+
+def require_finite(
+    x: Tensor, what: str = "feature", first_row: int = 0, among: Tensor | None = None
+) -> None:
+    """Raise an error that names the first NaN or infinity in the rows (..., features).
+
+    `among` are the numbers of the rows to look at, if not all.
+    """
     values = x.values() if x.is_sparse_csr else x
     if not values.is_floating_point() or values.sum().isfinite():  # One pass, no copy.
         return
     values = values.reshape(-1, 1 if x.is_sparse_csr else x.shape[-1])
+    counts = torch.full(x.shape[:-1], among is None, device=x.device).flatten()
+    if among is not None:
+        counts[among.to(x.device)] = True
+    if x.is_sparse_csr:
+        counts = counts.repeat_interleave(x.crow_indices().diff())
     for part in slabs(len(values), row_bytes(values)):
-        bad = values[part].isfinite().logical_not_()
+        bad = values[part].isfinite().logical_not_() & counts[part, None]
         if bad.any():
             row, column = divmod(int(bad.flatten().byte().argmax()), values.shape[1])
             row += part.start
@@ -158,7 +187,9 @@ def fits_on(x: Tensor, device: torch.device) -> bool:
     if x.device == device:
         return True
     if device.type != "cuda":
-        return device.type == "cpu"
+        return device.type == "cpu" or not x.is_sparse_csr
     size = x.shape[0] * row_bytes(x) if x.is_sparse_csr else x.numel() * x.element_size()
     free, _ = torch.cuda.mem_get_info(device)
+    # The driver counts as taken what torch has cached, though torch can use it again.
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return size < 0.6 * free

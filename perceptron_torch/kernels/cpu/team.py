@@ -12,10 +12,10 @@ import numpy as np
 from numba import types
 from numba.extending import intrinsic
 
-from perceptron_torch.kernels.compiling import compiled, helper
-from perceptron_torch.kernels.cpu_dense import TILE_UNITS
-from perceptron_torch.kernels.cpu_rows import score_block
-from perceptron_torch.kernels.cpu_vectors import Array, emitter
+from perceptron_torch.kernels.cpu.compiling import compiled, helper
+from perceptron_torch.kernels.cpu.dense import TILE_UNITS
+from perceptron_torch.kernels.cpu.storage import score_block
+from perceptron_torch.kernels.cpu.vectors import Array, emitter
 
 _ANNOUNCED, _CLAIMED, _DONE = 0, 16, 32  # Far enough apart to lie in different cache lines.
 _DISMISSED = -1

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perceptron_torch import files
 from perceptron_torch.functional import class_indices
-from perceptron_torch.model import Model
+from perceptron_torch.output import files
+from perceptron_torch.saved.model import Model
 
 
 class _Graph(nn.Module):

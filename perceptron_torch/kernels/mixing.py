@@ -28,12 +28,11 @@ def mix(weights: Weights) -> None:
     sums = torch.cat([tensor.flatten() for tensor in last + shares])
     dist.all_reduce(sums)
 
-    parts = sums.split([tensor.numel() for tensor in weights.tensors])
+    parts = sums.split([tensor.numel() for tensor in last + shares])
     weights.seen = -(-seen // ranks)  # One count for all, so that their averages have one rounding.
     for tensor, part in zip(last, parts, strict=False):
         tensor.copy_(part.view_as(tensor) / ranks)
-    lags = weights.tensors[len(last) :]
-    for tensor, lag, mean in zip(last, lags, parts[len(last) :], strict=False):
+    for tensor, lag, mean in zip(last, weights.lags(), parts[len(last) :], strict=False):
         lag.copy_((tensor - mean.view_as(tensor)) * weights.seen)
 
 

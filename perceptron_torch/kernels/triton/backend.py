@@ -1,6 +1,6 @@
 """The CUDA back end: three launches for each block of rows, and no wait for the device.
 
-For a block: score the rows, scan them in order (`cuda_scans`), then add all their steps to the
+For a block: score the rows, scan them in order (`scans`), then add all their steps to the
 weights at once. That is the row-by-row rule's sequence of updates.
 """
 
@@ -10,11 +10,14 @@ import torch
 import triton
 from torch import Tensor
 
-from perceptron_torch import rows
 from perceptron_torch.functional import class_indices
-from perceptron_torch.kernels import cuda_products, cuda_scans
-from perceptron_torch.kernels.contract import Examples, Rule, Weights
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.targets import TargetKind
+from perceptron_torch.kernels.contract import Rule, Weights
+from perceptron_torch.kernels.triton import products, scans
 
+STANDARDIZES = False
 BLOCK = 512
 WORKSPACE_BYTES = 48 << 20  # Each of the scores, the steps and the Gram matrices.
 MAX_SEARCH_TILE = 2048
@@ -29,8 +32,10 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return x.device == weight.device and x.dtype in readable
 
 
-def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
-    weight, joint = weights.weight, rule.is_joint_for(examples)
+def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+    order = batch.order
+    assert order is not None
+    weight, joint = weights.weight, rule.is_joint_for(batch)
     units, features = weight.shape
     affordable = triton.next_power_of_2(WORKSPACE_BYTES // (units * weight.element_size()) + 1) // 2
     block = max(_ROW_TILE, min(BLOCK, affordable))
@@ -44,8 +49,8 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
     updated = weight.new_zeros(len(order), dtype=torch.int8)
     failed = weight.new_zeros((), dtype=torch.int32)
     settings = torch.tensor([2 * rule.lr, rule.margin or 0], dtype=weight.dtype, device="cpu")
-    judging = examples.targets, examples.row_weights, rows.send(settings, weight.device)
-    source = examples.x, *examples.x.stride(), order
+    judging = batch.targets, batch.row_weights, rows.send(settings, weight.device)
+    source = batch.x, *batch.x.stride(), order
 
     scan_options: dict[str, Any] = {
         "HAS_MARGIN": rule.margin is not None,
@@ -54,15 +59,13 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
     }
     if joint:
         search_tile = min(MAX_SEARCH_TILE, triton.next_power_of_2(units))
-        scan = cuda_scans.scan_joint[(1,)]
+        scan = scans.scan_joint[(1,)]
         scan_options |= {"moved": moved, "UNIT_TILE": search_tile, "num_warps": 8}
     else:  # One warp, so that its sums need no shared memory.
-        scan = cuda_scans.scan_independent[(units,)]
-        scan_options |= {"HAS_SIGNS": examples.targets.dim() == 2, "num_warps": 1}
+        scan = scans.scan_independent[(units,)]
+        scan_options |= {"HAS_SIGNS": batch.kind is TargetKind.SIGNS, "num_warps": 1}
     tile = _unit_tile(units)
-    update = cuda_products.apply_steps[
-        triton.cdiv(features, _FEATURE_TILE), triton.cdiv(units, tile)
-    ]
+    update = products.apply_steps[triton.cdiv(features, _FEATURE_TILE), triton.cdiv(units, tile)]
     update_sizes = units, features, block, tile, _FEATURE_TILE
     gram_tile = min(block, 2 * _ROW_TILE)
     gram_sizes = weights.bias is not None, features, block, gram_tile
@@ -72,7 +75,7 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
             if start % span == 0:
                 ahead = min(span, len(order) - start)
                 grid = block // gram_tile, block // gram_tile, triton.cdiv(ahead, block)
-                cuda_products.gram_rows[grid](gram, *source, start, ahead, *gram_sizes)
+                products.gram_rows[grid](gram, *source, start, ahead, *gram_sizes)
             count = min(block, len(order) - start)
             _score(scores, source, start, count, weight, weights.bias)
             scan(
@@ -88,7 +91,19 @@ def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tupl
                 steps,
                 **scan_options,
             )
-            update(steps, moved, *source, start, count, weights.seen, *weights.slots, *update_sizes)
+            update(
+                steps,
+                moved,
+                *source,
+                start,
+                count,
+                weights.seen,
+                weight,
+                weights.bias,
+                weights.weight_lag,
+                weights.bias_lag,
+                *update_sizes,
+            )
     return updated.view(torch.bool), failed == 0
 
 
@@ -111,7 +126,7 @@ def _score(
 ) -> None:
     units, features = weight.shape
     tile = _unit_tile(units)
-    launch = cuda_products.score_rows[triton.cdiv(count, _ROW_TILE), triton.cdiv(units, tile)]
+    launch = products.score_rows[triton.cdiv(count, _ROW_TILE), triton.cdiv(units, tile)]
     launch(scores, *source, start, count, weight, bias, units, features, _ROW_TILE, tile)
 
 

@@ -7,14 +7,14 @@ import numpy as np
 import polars as pl
 from torch import Tensor
 
-from perceptron_torch import text
 from perceptron_torch.data.raw import Raw
 from perceptron_torch.data.settings import Format
 from perceptron_torch.functional import class_indices
-from perceptron_torch.model import Model
+from perceptron_torch.output import text
+from perceptron_torch.saved.model import Model
 
 if TYPE_CHECKING:
-    from perceptron_torch.metrics import Quality
+    from perceptron_torch.learning.metrics import Quality
 
 
 def write_predictions(
@@ -42,7 +42,7 @@ def evaluate(
     model: Model, source: str, format: Format, label: int | str | None, notes: list[str]
 ) -> tuple["Quality", int]:
     """The quality on the source's rows, and their number."""
-    from perceptron_torch.metrics import Tally
+    from perceptron_torch.learning.metrics import Tally
 
     tally, count = Tally(len(model.classes)), 0
     for raw in model.read(source, format, label):

@@ -1,19 +1,20 @@
-"""The three things that the scan does with rows, chosen at compile time for dense or CSR.
+"""What the scan does with rows, chosen at compile time for dense or CSR.
 
-Dense rows are a matrix; CSR rows are (starts, columns, values). `scores[i]` belongs to the row
+Dense rows are a matrix; CSR rows are (starts, columns, values). The matrix or the values may be
+`Standardized`. `scores[i]` belongs to the row
 at `order[start + i]`, and has `TILE_ROWS` spare lines, since tiles are written whole.
 """
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from numba import types
 from numba.extending import overload
 
-from perceptron_torch.kernels import cpu_dense as dense
-from perceptron_torch.kernels import cpu_sparse as sparse
-from perceptron_torch.kernels.compiling import OPTIONS, helper
-from perceptron_torch.kernels.cpu_dense import TILE_ROWS, TILE_UNITS
+from perceptron_torch.kernels.cpu import dense, sparse
+from perceptron_torch.kernels.cpu.compiling import OPTIONS, helper
+from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS
 
 _SPARSE_ROWS_AHEAD = 4
 _DENSE_BYTES_AHEAD = 2048
@@ -33,6 +34,15 @@ def _chosen_by_type(choose: Callable[..., Any]) -> Any:
     return stub
 
 
+def _is_dense(x: Any) -> bool:
+    return isinstance(x, types.Array | types.BaseNamedTuple)
+
+
+@_chosen_by_type
+def _stored(x: Any) -> Any:
+    return (lambda x: x) if isinstance(x, types.Array) else (lambda x: x.stored)
+
+
 @_chosen_by_type
 def score_block(
     x: Any, order: Any, span: Any, weight: Any, bias: Any, units: Any, scores: Any
@@ -42,9 +52,11 @@ def score_block(
     def dense_rows(
         x: Any, order: Any, span: Any, weight: Any, bias: Any, units: Any, scores: Any
     ) -> None:
-        (start, stop), (unit, last) = span, units
-        distance = max(stop - start, min(32, _DENSE_BYTES_AHEAD // (x.shape[1] * x.itemsize)))
-        is_large = x.size * x.itemsize > _CACHED_BYTES
+        (start, stop), (unit, last), stored = span, units, _stored(x)
+        distance = max(
+            stop - start, min(32, _DENSE_BYTES_AHEAD // (stored.shape[1] * stored.itemsize))
+        )
+        is_large = stored.size * stored.itemsize > _CACHED_BYTES
         while unit < last:
             is_first = unit == units[0]
             if not is_first and 1 < last - unit < TILE_UNITS <= last - units[0]:
@@ -92,7 +104,7 @@ def score_block(
                 pair = sparse.sparse_dot_pair(columns, values, spans, nexts, weight, unit)
                 scores[0, unit], scores[1, unit] = pair[0] + bias[unit], pair[1] + bias[unit]
 
-    return dense_rows if isinstance(x, types.Array) else sparse_rows
+    return dense_rows if _is_dense(x) else sparse_rows
 
 
 @_chosen_by_type
@@ -113,7 +125,7 @@ def rescore(
     ) -> None:
         """With several units, a sparse block is one row."""
 
-    return dense_rows if isinstance(x, types.Array) else sparse_rows
+    return dense_rows if _is_dense(x) else sparse_rows
 
 
 @_chosen_by_type
@@ -126,4 +138,28 @@ def add_row(target: Any, unit: Any, step: Any, x: Any, row: Any) -> Any:
     def sparse_rows(target: Any, unit: Any, step: Any, x: Any, row: Any) -> None:
         sparse.add_sparse_row(x[1], x[2], x[0][row], x[0][row + 1], target, unit, step)
 
-    return dense_rows if isinstance(x, types.Array) else sparse_rows
+    return dense_rows if _is_dense(x) else sparse_rows
+
+
+@_chosen_by_type
+def damping(x: Any, row: Any, weight: Any, longest: Any) -> Any:
+    """`Standardizer.damping` for one row; 1 for rows that are not standardised."""
+
+    def plain_rows(x: Any, row: Any, weight: Any, longest: Any) -> Any:
+        return weight.dtype.type(1)
+
+    def dense_rows(x: Any, row: Any, weight: Any, longest: Any) -> Any:
+        return weight.dtype.type(_damping(dense.dense_length(x, row, weight), longest))
+
+    def sparse_rows(x: Any, row: Any, weight: Any, longest: Any) -> Any:
+        length = sparse.sparse_length(x[1], x[2], x[0][row], x[0][row + 1], weight)
+        return weight.dtype.type(_damping(length, longest))
+
+    if isinstance(x if _is_dense(x) else x[2], types.Array):
+        return plain_rows
+    return dense_rows if _is_dense(x) else sparse_rows
+
+
+@helper
+def _damping(length: Any, longest: Any) -> Any:
+    return 1.0 if length <= longest else np.exp2(np.floor(np.log2(longest / length)))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import config, types
@@ -17,12 +17,27 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
 FLOAT16, BFLOAT16 = types.uint16, types.int16
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
+_ARRAYS = types.Array, types.BaseNamedTuple
+
+
+class Standardized(NamedTuple):
+    """Features that are read as `stored * scale + shift`."""
+
+    stored: Any  # Dense rows, or the values of CSR rows.
+    scale: Any
+    shift: Any
 
 
 class Array:
-    """A Numba array inside an intrinsic."""
+    """A Numba array, or a `Standardized` one, inside an intrinsic."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
+        self.scale: Any = None
+        self.shift: Any = None
+        if isinstance(kind, types.BaseNamedTuple):
+            value, scale, shift = cgutils.unpack_tuple(builder, value)
+            self.scale, self.shift = (Array(context, builder, kind[1], v) for v in (scale, shift))
+            kind = kind[0]
         self.builder, self.dtype = builder, kind.dtype
         self.element = context.get_data_type(kind.dtype)
         struct = context.make_array(kind)(context, builder, value)
@@ -69,6 +84,13 @@ class Vectors:
 
     def load(self, array: Array, row: Any, offset: Any, mask: Any = None) -> Any:
         """The vector at `row[offset:]` in this dtype, with zeros in the masked lanes."""
+        vector = self._load_stored(array, row, offset, mask)
+        if array.scale is None:
+            return vector
+        scale, shift = (self.load(a, a.data, offset, mask) for a in (array.scale, array.shift))
+        return self.multiply_add(vector, scale, shift)
+
+    def _load_stored(self, array: Array, row: Any, offset: Any, mask: Any) -> Any:
         builder, stored = self.builder, ir.VectorType(array.element, self.lanes)
         pointer = builder.bitcast(builder.gep(row, [offset]), stored.as_pointer())
         if mask is None:
@@ -166,7 +188,7 @@ def emitter(signature: Any, emit: Any) -> tuple[Any, Any]:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         arguments = [
-            Array(context, builder, kind, value) if isinstance(kind, types.Array) else value
+            Array(context, builder, kind, value) if isinstance(kind, _ARRAYS) else value
             for kind, value in zip(signature.args, values, strict=True)
         ]
         result = emit(builder, *arguments)

@@ -2,7 +2,7 @@
 
 from itertools import pairwise
 
-from perceptron_torch.targets import unit_count
+from perceptron_torch.inputs.targets import unit_count
 
 MAX_CLASSES = 100_000
 MAX_FEATURES = 1 << 27

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from perceptron_torch.kernels.cpu_vectors import (
+from perceptron_torch.kernels.cpu.vectors import (
     I64,
     VECTOR_BYTES,
     Array,
@@ -93,6 +93,21 @@ def add_dense_row(_: Any, target: Any, unit: Any, step: Any, x: Any, row: Any) -
             vectors.store(vectors.multiply_add(steps, features, old), sums, offset, mask)
 
     return emitter(types.none(target, types.int64, target.dtype, x, types.int64), emit)
+
+
+@intrinsic
+def dense_length(_: Any, x: Any, row: Any, weight: Any) -> Any:
+    """‖x[row]‖², in the weight's dtype."""
+
+    def emit(builder: Any, x: Array, row: Any, weight: Array) -> Any:
+        vectors = Vectors(builder, weight.dtype)
+        total, source = cgutils.alloca_once_value(builder, vectors.zero), x.address(row)
+        for offset, mask in vectors.sweep(weight.shape[1]):
+            features = vectors.load(x, source, offset, mask)
+            builder.store(vectors.multiply_add(features, features, builder.load(total)), total)
+        return vectors.sum_each([builder.load(total)])[0]
+
+    return emitter(weight.dtype(x, types.int64, weight), emit)
 
 
 @intrinsic

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch import rows
+from perceptron_torch.inputs import rows
 
 _SAMPLE_ROWS = 512
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.kernels.compiling import compiled, helper
+from perceptron_torch.kernels.cpu.compiling import compiled, helper
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 

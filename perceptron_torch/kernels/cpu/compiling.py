@@ -8,7 +8,8 @@ from typing import Any
 import numba
 
 # Numba only notices edits to a function's own file, so the helpers' text goes into its name.
-_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_HERE = Path(__file__).parent
+_SOURCES = b"".join(map(Path.read_bytes, [*sorted(_HERE.glob("*.py")), _HERE.parent / "update.py"]))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 
 # No kernel allocates, so reference counting on its arrays would only cost time.

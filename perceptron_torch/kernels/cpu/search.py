@@ -7,7 +7,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from perceptron_torch.kernels.cpu_vectors import I64, Array, Vectors, call, emitter, loop
+from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, call, emitter, loop
 
 
 @intrinsic

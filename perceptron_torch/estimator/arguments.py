@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 from torch import Tensor
 
-from perceptron_torch import rows
+from perceptron_torch.inputs import rows
 
 _FLOATS = [np.float64, np.float32, np.float16]
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from perceptron_torch import text
+from perceptron_torch.output import text
 
 PARTIAL = ".partial"
 

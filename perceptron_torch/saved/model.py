@@ -14,14 +14,15 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from perceptron_torch import files, rows
 from perceptron_torch.data import arrays, sources, tables
 from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.raw import Matrix, Raw
 from perceptron_torch.data.settings import Format
 from perceptron_torch.functional import class_indices
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.layers import Layer, MultiLayerPerceptron, Perceptron, SigmoidPerceptron
-from perceptron_torch.targets import unit_count
+from perceptron_torch.output import files
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 1

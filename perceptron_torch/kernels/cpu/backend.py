@@ -10,12 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.kernels import cpu_scan, cpu_team
-from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Examples, Rule, Weights
-from perceptron_torch.kernels.cpu_dense import TILE_ROWS, TILE_UNITS
-from perceptron_torch.kernels.cpu_vectors import CONVERTS_FLOAT16, VECTOR_BYTES
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.targets import TargetKind
+from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Rule, Weights
+from perceptron_torch.kernels.cpu import scan, team
+from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS
+from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES, Standardized
+from perceptron_torch.kernels.standardizer import Standardizer
 
 T = TypeVar("T")
+
+STANDARDIZES = True
 
 # In multiply-adds: what a thread must be given before waking it pays, for a call and a block.
 MIN_WORK_PER_THREAD = 2_000_000
@@ -37,60 +42,74 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return (x.dtype in WEIGHT_DTYPES or x.dtype in _HALF_CARRIERS) and x.stride(1) == 1
 
 
-def run(examples: Examples, order: Tensor, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
-    x, places = _as_arrays(examples.x), order.numpy()
+def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
+    assert batch.order is not None
+    x, places = _as_arrays(batch.x, rule.standardizer), batch.order.numpy()
     weight = weights.weight.numpy()
     units, real = len(weight), weight.dtype.type
-    bias, weight_lag, bias_lag = (None if t is None else t.numpy() for t in weights.slots[1:])
-    bias = np.zeros(units, real) if bias is None else bias
-    bias_lag = np.zeros(units, real) if bias_lag is None else bias_lag
-    weight_lag = np.empty((0, 0), real) if weight_lag is None else weight_lag
-    targets = examples.targets.numpy()
-    labels = targets if targets.ndim == 1 else np.empty(0, np.int32)
-    signs = targets if targets.ndim == 2 else np.empty((0, 0), np.int8)
-    scales = np.empty(0, real) if examples.row_weights is None else examples.row_weights.numpy()
-    joint = rule.is_joint_for(examples)
 
-    def job_for(part: slice, shares: int = 1) -> cpu_scan.Job:
-        own = _laid_out_for(examples.x, len(places), weight[part])
-        block, scores = _block_for(examples.x, own)
+    def array_or_zeros(tensor: Tensor | None, *shape: int) -> np.ndarray:
+        return np.zeros(shape, real) if tensor is None else tensor.numpy()
+
+    bias, bias_lag = array_or_zeros(weights.bias, units), array_or_zeros(weights.bias_lag, units)
+    weight_lag = array_or_zeros(weights.weight_lag, 0, 0)
+    row_weights, has_signs = array_or_zeros(batch.row_weights, 0), batch.kind is TargetKind.SIGNS
+    labels = np.empty(0, np.int32) if has_signs else batch.targets.numpy()
+    signs = batch.targets.numpy() if has_signs else np.empty((0, 0), np.int8)
+    joint = rule.is_joint_for(batch)
+
+    def job_for(part: slice, shares: int = 1) -> scan.Job:
+        own = _laid_out_for(batch.x, len(places), weight[part])
+        block, scores = _block_for(batch.x, own)
         shares = max(1, min(shares, block * own.size // MIN_BLOCK_WORK_PER_THREAD))
-        return cpu_scan.Job(
-            *(x, places, labels, signs, scales),
-            *(own, bias[part], weight_lag[part], bias_lag[part]),
-            *(np.zeros(len(places), np.bool_), scores, cpu_team.new_board(shares)),
+        return scan.Job(
+            x=x,
+            order=places,
+            labels=labels,
+            signs=signs,
+            row_weights=row_weights,
+            weight=own,
+            bias=bias[part],
+            weight_lag=weight_lag[part],
+            bias_lag=bias_lag[part],
+            updated=np.zeros(len(places), np.bool_),
+            scores=scores,
+            board=team.new_board(shares),
             block=block,
             first_unit=part.start,
             seen=weights.seen,
             full_step=real(2 * rule.lr),
             margin=real(rule.margin or 0),
+            longest=real(rule.standardizer.longest if rule.standardizer else 0),
             has_margin=rule.margin is not None,
             has_bias=weights.bias is not None,
             joint=joint,
         )
 
-    def scan(job: cpu_scan.Job) -> tuple[np.ndarray, bool]:
+    def run_job(job: scan.Job) -> tuple[np.ndarray, bool]:
         try:
-            finite = (cpu_scan.scan_one_unit if units == 1 else cpu_scan.scan_units)(job)
+            finite = (scan.scan_one_unit if units == 1 else scan.scan_units)(job)
         finally:
-            cpu_team.dismiss(job.board)
+            team.dismiss(job.board)
         if not np.may_share_memory(job.weight, weight):
             weight[job.first_unit :][: len(job.weight)] = job.weight
         return job.updated, finite
 
     # A thread with less than a tile of units would read every row for next to nothing.
-    threads = max(1, min(units // TILE_UNITS, _thread_count(examples.x, len(places), units)))
+    threads = max(1, min(units // TILE_UNITS, _thread_count(batch.x, len(places), units)))
     if not joint:  # Units that learn alone can be split among threads outright.
         parts = _split(units, threads)
-        flags, verdicts = zip(*_in_threads(lambda i: scan(job_for(parts[i])), threads), strict=True)
+        flags, verdicts = zip(
+            *_in_threads(lambda i: run_job(job_for(parts[i])), threads), strict=True
+        )
         return torch.from_numpy(reduce(np.logical_or, flags)), all(verdicts)
 
-    job = job_for(slice(0, units), 1 if examples.x.is_sparse_csr else threads)
+    job = job_for(slice(0, units), 1 if batch.x.is_sparse_csr else threads)
 
     def play(share: int) -> Any:
         if share == 0:
-            return scan(job)
-        return cpu_team.help_score(x, places, job.block, weight, bias, job.scores, job.board, share)
+            return run_job(job)
+        return team.help_score(x, places, job.block, weight, bias, job.scores, job.board, share)
 
     updated, finite = _in_threads(play, len(job.board))[0]
     return torch.from_numpy(updated), finite
@@ -109,16 +128,22 @@ def apply(
 
     def score(thread: int) -> bool:
         part, room = parts[thread], _block_for(x, w)
-        return cpu_scan.score_all(arrays, places[part], w, b, *room, kept[part], picks[part])
+        return scan.score_all(arrays, places[part], w, b, *room, kept[part], picks[part])
 
     finite = all(_in_threads(score, len(parts)))
     return torch.from_numpy(picks if classify else kept), finite
 
 
-def _as_arrays(x: Tensor) -> Any:
-    if x.is_sparse_csr:
-        return x.crow_indices().numpy(), x.col_indices().numpy(), x.values().numpy()
-    return (x.view(_HALF_CARRIERS[x.dtype]) if x.dtype in _HALF_CARRIERS else x).numpy()
+def _as_arrays(x: Tensor, standardizer: Standardizer | None = None) -> Any:
+    stored = x.values() if x.is_sparse_csr else x
+    values: Any = (
+        stored.view(_HALF_CARRIERS[x.dtype]) if x.dtype in _HALF_CARRIERS else stored
+    ).numpy()
+    if standardizer is not None:
+        values = Standardized(values, standardizer.scale.numpy(), standardizer.shift.numpy())
+    return (
+        (x.crow_indices().numpy(), x.col_indices().numpy(), values) if x.is_sparse_csr else values
+    )
 
 
 def _entries(x: Tensor, rows: int) -> int:

@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perceptron_torch.kernels import update
-from perceptron_torch.kernels.compiling import compiled, helper
-from perceptron_torch.kernels.cpu_dense import prefetch
-from perceptron_torch.kernels.cpu_rows import add_row, rescore, score_block
-from perceptron_torch.kernels.cpu_search import first_reaching, highest_other
-from perceptron_torch.kernels.cpu_team import score_together
+from perceptron_torch.kernels.cpu.compiling import compiled, helper
+from perceptron_torch.kernels.cpu.dense import prefetch
+from perceptron_torch.kernels.cpu.search import first_reaching, highest_other
+from perceptron_torch.kernels.cpu.storage import add_row, damping, rescore, score_block
+from perceptron_torch.kernels.cpu.team import score_together
 
 _needs_update = helper(update.needs_update)
 _TARGETS_AHEAD = 16
@@ -41,19 +41,25 @@ class Job(NamedTuple):
     seen: int
     full_step: Any
     margin: Any
+    longest: Any
     has_margin: bool
     has_bias: bool
     joint: bool
 
 
 @helper
-def _move(job: Job, place: int, unit: int, sign: Any) -> None:
-    """Move `unit` towards the row at `place` (sign +1) or away from it (sign -1)."""
-    row, step = job.order[place], sign * job.full_step
-    if len(job.row_weights):
-        if job.row_weights[row] == 0:
-            return
-        step *= job.row_weights[row]
+def _step_size(job: Job, place: int) -> Any:
+    row = job.order[place]
+    size = job.full_step * damping(job.x, row, job.weight, job.longest)
+    return size * job.row_weights[row] if len(job.row_weights) else size
+
+
+@helper
+def _move(job: Job, place: int, unit: int, step: Any) -> None:
+    """Move `unit` towards the row at `place`, or with a negative `step` away from it."""
+    row = job.order[place]
+    if len(job.row_weights) and job.row_weights[row] == 0:
+        return
     job.updated[place] = True
     add_row(job.weight, unit, step, job.x, row)
     if job.has_bias:
@@ -82,7 +88,7 @@ def scan_one_unit(job: Job) -> bool:
             if not np.isfinite(lead):
                 return False
             if _needs_update(lead, job.margin, sign > 0, job.has_margin):
-                _move(job, place - 1, 0, sign)
+                _move(job, place - 1, 0, sign * _step_size(job, place - 1))
                 break
     return True
 
@@ -114,7 +120,7 @@ def scan_units(job: Job) -> bool:
                 if not _needs_update(lead, job.margin, rival < label, job.has_margin):
                     continue
 
-            unit = _next_suspect(job, line, 0, label, rival, highest)
+            unit, size = _next_suspect(job, line, 0, label, rival, highest), real(0)
             while unit < units:
                 positive = unit == label
                 if len(job.signs):
@@ -122,7 +128,9 @@ def scan_units(job: Job) -> bool:
                 sign = real(2 * positive - 1)
                 lead = sign * scores[line, unit]
                 if job.joint or _needs_update(lead, job.margin, positive, job.has_margin):
-                    _move(job, place, unit, sign)
+                    if size == 0:
+                        size = _step_size(job, place)
+                    _move(job, place, unit, sign * size)
                     rescore(x, order, span, place, weight, bias, unit, scores)
                 unit = _next_suspect(job, line, unit + 1, label, rival, highest)
     return True

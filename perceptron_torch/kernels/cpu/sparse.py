@@ -1,6 +1,6 @@
 """Scoring and updating with CSR rows.
 
-Products go to the lanes that `cpu_dense` uses and zeros add nothing, so a matrix with sorted
+Products go to the lanes that `dense` uses and zeros add nothing, so a matrix with sorted
 indices gives the same bits as its dense twin.
 """
 
@@ -13,7 +13,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from perceptron_torch.kernels.cpu_vectors import (
+from perceptron_torch.kernels.cpu.vectors import (
     I64,
     Array,
     Vectors,
@@ -26,7 +26,11 @@ from perceptron_torch.kernels.cpu_vectors import (
 
 def _entry(builder: Any, columns: Array, values: Array, entry: Any) -> tuple[Any, Any]:
     column = builder.sext(builder.load(builder.gep(columns.data, [entry])), I64)
-    return column, builder.load(builder.gep(values.data, [entry]))
+    value = builder.load(builder.gep(values.data, [entry]))
+    if values.scale is None:
+        return column, value
+    scale, shift = (builder.load(array.address(column)) for array in (values.scale, values.shift))
+    return column, Vectors(builder, values.dtype).multiply_add(value, scale, shift)
 
 
 @contextmanager
@@ -135,6 +139,20 @@ def add_sparse_row(
             builder.store(vectors.multiply_add(step, value, builder.load(place)), place)
 
     return emitter(_signature(types.none, columns, values, target, types.int64, target.dtype), emit)
+
+
+@intrinsic
+def sparse_length(_: Any, columns: Any, values: Any, start: Any, stop: Any, weight: Any) -> Any:
+    """‖row‖², in the weight's dtype."""
+
+    def emit(builder: Any, columns: Array, values: Array, start: Any, stop: Any, *_: Any) -> Any:
+        vectors = Vectors(builder, values.dtype)
+        total = cgutils.alloca_once_value(builder, vectors.element(0))
+        with _entries(builder, columns, values, start, stop) as (_column, value):
+            builder.store(vectors.multiply_add(value, value, builder.load(total)), total)
+        return builder.load(total)
+
+    return emitter(_signature(weight.dtype, columns, values, weight), emit)
 
 
 @intrinsic

@@ -1,0 +1,153 @@
+"""The one form in which rows travel from a user to a kernel."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.targets import (
+    IGNORED,
+    TargetKind,
+    checked_targets,
+    kind_of,
+    signs_of_classes,
+)
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Checked rows with their targets. Its length is the number of rows to visit."""
+
+    x: Tensor  # (rows, features), dense or CSR
+    targets: Tensor
+    kind: TargetKind
+    row_weights: Tensor | None = None  # (rows,); each multiplies its row's step.
+    order: Tensor | None = None  # The int64 numbers of the rows to visit; `None` is all, in turn.
+
+    @classmethod
+    def checked(
+        cls,
+        inputs: Any,
+        targets: Any,
+        row_weights: Any = None,
+        order: Any = None,
+        *,
+        features: int,
+        units: int,
+    ) -> Self:
+        """Check all but the features' values, which training sees for free in the scores.
+
+        Leading dimensions are flattened. Rows of weight 0 or of target -100 are left out of the
+        order, so that everything after this treats them as absent.
+        """
+        x = _checked_rows(inputs, features)
+        leading = tuple(x.shape[:-1])
+        count = math.prod(leading)
+        x = x if x.dim() == 2 else x.reshape(count, features)
+
+        targets = rows.as_rows(targets)
+        kind = kind_of(targets, (*leading, units))
+        targets, present = _usable_targets(targets.reshape(count, -1), kind, units)
+        if row_weights is not None:
+            row_weights = _checked_row_weights(row_weights, leading, x.device)
+            if not row_weights.all():
+                counts = row_weights != 0
+                present = counts if present is None else counts & present.to(x.device)
+        order = None if order is None else _checked_order(order, count)
+        if present is not None:
+            order = (
+                present.nonzero()[:, 0] if order is None else order[present.to(order.device)[order]]
+            )
+        return cls(x, targets.to(x.device).contiguous(), kind, row_weights, order)
+
+    def __len__(self) -> int:
+        return self.x.shape[0] if self.order is None else self.order.shape[0]
+
+    def part(self, places: slice | Tensor) -> Self:
+        """The visits at these places. No row is copied."""
+        if self.order is not None:
+            places = rows.take(self.order, places)
+        elif isinstance(places, slice):
+            places = rows.numbered(*places.indices(len(self))[:2], self.x.device)
+        return replace(self, order=places)
+
+    def gathered(self, places: slice | Tensor = slice(None)) -> Self:
+        """The visits at these places, as rows of their own in visiting order."""
+        index = places if self.order is None else rows.take(self.order, places)
+        row_weights = None if self.row_weights is None else rows.take(self.row_weights, index)
+        x, targets = rows.take(self.x, index), rows.take(self.targets, index)
+        return type(self)(x, targets, self.kind, row_weights)
+
+    def slabs(self, width: int = 0, budget: int = rows.SLAB_BYTES) -> Iterator[Self]:
+        """`gathered`, in pieces that leave room for `width` numbers a row."""
+        return map(self.gathered, rows.slabs(len(self), rows.row_bytes(self.x) + 8 * width, budget))
+
+    def to(self, device: torch.device) -> Self:
+        moved = {
+            name: rows.send(value, device)
+            for name, value in vars(self).items()
+            if isinstance(value, Tensor) and value.device != device
+        }
+        return replace(self, **moved) if moved else self  # type: ignore[arg-type]
+
+    def signs(self, units: int) -> Tensor:
+        """The targets as ±1 for each unit: (rows, units)."""
+        if self.kind is TargetKind.SIGNS:
+            return self.targets
+        return signs_of_classes(self.targets, units)
+
+    def classes(self) -> Tensor | None:
+        """Each row's class index (0 or 1 for one unit); `None` if a row may have several."""
+        if self.kind is TargetKind.CLASSES:
+            return self.targets
+        return (self.targets[:, 0] > 0).to(torch.uint8) if self.targets.shape[1] == 1 else None
+
+
+def _checked_rows(inputs: Any, features: int) -> Tensor:
+    x = rows.as_rows(inputs)
+    if x.dim() == 0 or x.shape[-1] != features:
+        raise ValueError(f"expected rows of {features} features, got shape {tuple(x.shape)}")
+    if x.is_complex():
+        raise ValueError(f"features must be real numbers, not {x.dtype}")
+    if x.numel() == 0:
+        raise ValueError("there are no rows to train on")
+    if x.is_sparse_csr:
+        rows.require_valid_sparse(x)
+    return x
+
+
+def _usable_targets(targets: Tensor, kind: TargetKind, units: int) -> tuple[Tensor, Tensor | None]:
+    """`targets` (rows, -1) checked, and which rows have one; `None` if all do."""
+    is_index = targets.dtype in (torch.int32, torch.int64)
+    if kind is TargetKind.CLASSES and is_index and rows.all_within(targets, units):
+        return targets.view(-1).to(torch.int32), None  # The usual case, in one pass.
+    present = None
+    if targets.is_signed() and (ignored := (targets == IGNORED).all(dim=1)).any():
+        targets, present = targets.masked_fill(ignored[:, None], 1), ~ignored
+    return checked_targets(targets, kind, (len(targets), units)), present
+
+
+def _checked_row_weights(given: Any, leading: tuple[int, ...], device: torch.device) -> Tensor:
+    weights = rows.as_rows(given)
+    if weights.shape != leading:
+        raise ValueError(f"expected row weights of shape {leading}, got {tuple(weights.shape)}")
+    is_wide = weights.dtype == torch.float64 and rows.has_float64(device)
+    weights = weights.to(torch.float64 if is_wide else torch.float32).to(device).flatten()
+    invalid = ~(weights.isfinite() & (weights >= 0))
+    if invalid.any():
+        row = int(invalid.nonzero()[0])
+        raise ValueError(f"row weights must be finite and 0 or more; row {row} has {weights[row]}")
+    return weights.contiguous()
+
+
+def _checked_order(given: Tensor | np.ndarray, count: int) -> Tensor:
+    order = rows.as_rows(given)
+    is_index = order.dim() == 1 and order.dtype in (torch.int32, torch.int64)
+    if not (is_index and rows.all_within(order, count)):
+        raise ValueError(f"order must be a 1-D tensor of row numbers from 0 to {count - 1}")
+    return order.long()

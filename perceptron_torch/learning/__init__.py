@@ -1,0 +1,1 @@
+"""The learners, which hold all training logic. Free of Lightning and scikit-learn."""

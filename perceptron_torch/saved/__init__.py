@@ -1,0 +1,1 @@
+"""The model file, and its uses: predict, evaluate and export."""
