@@ -37,6 +37,27 @@ def class_indices(scores: Tensor) -> Tensor:
     return decide(scores).clamp(min=0)
 
 
+def probabilities(scores: Tensor, temperature: float) -> Tensor:
+    """Scores (..., units) to (..., classes): softmax(scores / temperature).
+
+    One unit gives [1 - p, p], with p = sigmoid(score / temperature). The most probable class is
+    always the predicted one.
+
+    >>> probabilities(torch.tensor([[0.0], [2.0]]), temperature=2.0)
+    tensor([[0.5000, 0.5000],
+            [0.2689, 0.7311]])
+    """
+    if scores.shape[-1] == 1:
+        scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
+    shares = torch.softmax(scores / temperature, dim=-1)
+    # Rounding can turn a narrow win into a tie, which an earlier class would then take.
+    winner = scores.argmax(dim=-1, keepdim=True)
+    lost = shares.argmax(dim=-1, keepdim=True) != winner
+    is_winner = torch.arange(shares.shape[-1], device=shares.device) == winner
+    just_above = shares.amax(dim=-1, keepdim=True) * (1 + torch.finfo(shares.dtype).eps)
+    return torch.where(lost & is_winner, just_above, shares)
+
+
 def squared_error(outputs: Tensor, targets: Tensor, reduction: str = "mean") -> Tensor:
     """E = Σ (output - y)² over the units, with y in {-1, +1}.
 

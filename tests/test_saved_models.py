@@ -43,7 +43,7 @@ assert "lightning" not in sys.modules
     cli("export --model run --output model.onnx")
     model = load("run")
     scores, indices = onnxruntime.InferenceSession("model.onnx").run(
-        None, {"features": model.encode(birds(300))}
+        ["scores", "class_index"], {"features": model.encode(birds(300))}
     )
     np.testing.assert_allclose(scores, written.iloc[:, 1:], atol=1e-3)
     assert np.array(model.classes)[indices].tolist() == written.prediction.tolist()
@@ -134,7 +134,7 @@ def test_labels_stay_text(cli):
 def test_files_that_are_not_whole_models(tmp_path):
     with safe_open(VERSION_1, "pt") as file:
         (key, description), tensors = *file.metadata().items(), load_file(VERSION_1)
-    newer = description.replace('"format_version": 1', '"format_version": 2')
+    newer = description.replace('"format_version": 1', '"format_version": 3')
     (tmp_path / "truncated").write_bytes(VERSION_1.read_bytes()[:-5])
     save_file(tensors, tmp_path / "not a perceptron_torch model")
     save_file(tensors, tmp_path / "newer", {key: newer})

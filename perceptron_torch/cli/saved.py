@@ -21,6 +21,7 @@ def predict(arguments: list[str], purpose: str) -> None:
     parser = _parser("predict", purpose, reads_data=True)
     parser.add_argument("--output", type=Path, help="the CSV file to write (default: print it)")
     parser.add_argument("--no-scores", action="store_true", help="write only the labels")
+    parser.add_argument("--probabilities", action="store_true", help="add each class's probability")
     options = _parse(parser, arguments)
     model = load(options.model)
     target = (
@@ -28,7 +29,7 @@ def predict(arguments: list[str], purpose: str) -> None:
     )
     with _reading(options) as (format, notes), target as file:
         count = applying.write_predictions(
-            model, options.data, format, file, not options.no_scores, notes
+            model, options.data, format, file, not options.no_scores, options.probabilities, notes
         )
     if options.output:
         print(f"Wrote {count:,} predictions to {text.printable(options.output)}")

@@ -19,6 +19,17 @@ class Categories:
 
     values: list[str]
     match_case: bool = False
+    dtype: str | None = None  # NumPy's name for the values' type, where they came from an array.
+
+    @classmethod
+    def of_array(cls, labels: Any) -> Self:
+        """An estimator's classes, which stay apart however alike they are spelled."""
+        labels = np.asarray(labels)
+        labels = np.array(labels.tolist()) if labels.dtype == object else labels
+        if labels.dtype.kind not in "biufU":
+            raise ValueError(f"saved labels must be numbers, booleans or text, not {labels.dtype}")
+        dtype = "str" if labels.dtype.kind == "U" else labels.dtype.name
+        return cls(list(map(str, labels.tolist())), match_case=True, dtype=dtype)
 
     @classmethod
     def fit(
@@ -68,6 +79,10 @@ class Categories:
 
     def typed(self) -> list[Any]:
         """The values as numbers or booleans, where that changes no spelling."""
+        if self.dtype == "bool":
+            return [value == "True" for value in self.values]
+        if self.dtype is not None:
+            return np.array(self.values).astype(self.dtype).tolist()
         if {value.lower() for value in self.values} == {"false", "true"} and not self.match_case:
             return [value.lower() == "true" for value in self.values]
         for kind in int, float:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from perceptron_torch.data.raw import Raw
 from perceptron_torch.data.settings import Format
-from perceptron_torch.functional import class_indices
+from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.output import text
 from perceptron_torch.saved.model import Model
 
@@ -18,7 +18,13 @@ if TYPE_CHECKING:
 
 
 def write_predictions(
-    model: Model, source: str, format: Format, file: IO[bytes], with_scores: bool, notes: list[str]
+    model: Model,
+    source: str,
+    format: Format,
+    file: IO[bytes],
+    with_scores: bool,
+    with_probabilities: bool,
+    notes: list[str],
 ) -> int:
     """One CSV row for each of the source's rows, in order. Returns their number."""
     spelled = model.preprocessing.classes.values
@@ -32,6 +38,10 @@ def write_predictions(
                 frame = frame.hstack(
                     pl.from_numpy(scores.numpy().astype(np.float32), names, orient="row")
                 )
+            if with_probabilities:
+                shares = probabilities(scores, model.require_temperature()).numpy()
+                titles = [f"probability_{label}" for label in spelled]
+                frame = frame.hstack(pl.from_numpy(shares, titles, orient="row"))
             file.write(frame.write_csv(include_header=count == 0).encode())
             count += len(frame)
     _require_rows(count, source)

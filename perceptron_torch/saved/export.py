@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perceptron_torch.functional import class_indices
+from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.output import files
 from perceptron_torch.saved.model import Model
 
@@ -19,21 +19,25 @@ class _Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.layer = copy.deepcopy(model.layer).cpu().float()
+        self.temperature = model.temperature
         figures = {name: tensor.float() for name, tensor in model.preprocessing.tensors().items()}
         self.fill, self.center, self.scale = (
             nn.Buffer(figures[n]) for n in ("fill", "center", "scale")
         )
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         filled = torch.where(features.isnan(), self.fill, features)
         scores = self.layer.scores((filled - self.center) / self.scale)
-        return scores, class_indices(scores)
+        if self.temperature is None:
+            return scores, class_indices(scores)
+        return scores, class_indices(scores), probabilities(scores, self.temperature)
 
 
 def export_onnx(model: Model, path: str | Path) -> None:
-    """Input `features` is what `model.encode` returns; outputs are `scores` and `class_index`.
+    """Input `features` is what `model.encode` returns.
 
-    The file is written only if onnxruntime gives the model's own scores.
+    The outputs are `scores`, `class_index` and, if the model has them, `probabilities`. The file
+    is written only if onnxruntime gives the model's own values.
     """
     try:
         import onnxruntime
@@ -43,6 +47,7 @@ def export_onnx(model: Model, path: str | Path) -> None:
     graph, random = _Graph(model).eval(), torch.Generator().manual_seed(0)
     sample = graph.center + graph.scale * torch.randn(8, len(graph.fill), generator=random)
     sample[0, 0] = torch.nan
+    names = ["scores", "class_index"] + ["probabilities"] * (model.temperature is not None)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It asks for torchvision.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
@@ -50,7 +55,7 @@ def export_onnx(model: Model, path: str | Path) -> None:
             graph,
             (sample[:3],),
             input_names=["features"],
-            output_names=["scores", "class_index"],
+            output_names=names,
             dynamic_shapes=({0: "rows"},),
             optimize=False,  # The optimiser treats a center below 1e-8 as zero.
             verbose=False,
@@ -64,10 +69,12 @@ def export_onnx(model: Model, path: str | Path) -> None:
 
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    scores, expected = (
-        session.run(["scores"], {"features": sample.numpy()})[0],
-        graph(sample)[0].detach().numpy(),
-    )
-    if not np.abs(scores - expected).max() <= 1e-4 * np.abs(expected).max():
-        raise ValueError("onnxruntime's scores differ from the model's, so nothing was written")
+    scores, _, *shares = session.run(names, {"features": sample.numpy()})
+    expected = graph(sample)[0].detach().numpy()
+    agrees = np.abs(scores - expected).max() <= 1e-4 * np.abs(expected).max()
+    if model.temperature is not None:
+        own = probabilities(torch.from_numpy(scores), model.temperature)
+        agrees &= np.abs(shares[0] - own.numpy()).max() <= 1e-4
+    if not agrees:
+        raise ValueError("onnxruntime's results differ from the model's, so nothing was written")
     files.write(Path(path), content)

@@ -2,11 +2,11 @@
 
 import copy
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import safetensors.torch
@@ -15,17 +15,20 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from perceptron_torch.data import arrays, sources, tables
+from perceptron_torch.data.categories import Categories
+from perceptron_torch.data.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.raw import Matrix, Raw
-from perceptron_torch.data.settings import Format
-from perceptron_torch.functional import class_indices
+from perceptron_torch.data.scaling import Scaling
+from perceptron_torch.data.settings import MISSING, Format
+from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.layers import Layer, MultiLayerPerceptron, Perceptron, SigmoidPerceptron
 from perceptron_torch.output import files
 
 FILE_NAME = "model.safetensors"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 KINDS: dict[str, Any] = {
     "perceptron": Perceptron,
     "sigmoid": SigmoidPerceptron,
@@ -41,6 +44,26 @@ class Model:
 
     layer: Layer
     preprocessing: Preprocessing
+    temperature: float | None = None  # Divides the scores to give calibrated probabilities.
+
+    @classmethod
+    def for_arrays(
+        cls,
+        layer: Layer,
+        classes: Any,
+        temperature: float | None,
+        feature_names: Sequence[str] | None = None,
+    ) -> Self:
+        """A model whose layer takes rows as they are. `classes` are the labels in class order."""
+        scaling = Scaling.none(layer.in_features)
+        preprocessing = Preprocessing(
+            Categories.of_array(classes), scaling, scaling.center.clone(), list(MISSING)
+        )
+        if feature_names is not None:
+            preprocessing.columns = [Column(str(name), NUMBER) for name in feature_names]
+            preprocessing.columns.append(Column("label", LABEL))
+            preprocessing.has_header = True
+        return cls(layer, preprocessing, temperature)
 
     @property
     def classes(self) -> list[Any]:
@@ -53,7 +76,20 @@ class Model:
     def predict(self, data: Any) -> np.ndarray:
         """Each row's label."""
         indices = rows.joined(map(class_indices, self.score_slabs(self._slabs(data))))
-        return np.array(self.classes)[indices.numpy()]
+        return np.array(self.classes, self.preprocessing.classes.dtype)[indices.numpy()]
+
+    def predict_proba(self, data: Any) -> np.ndarray:
+        """(rows, classes), in the order of `classes`. The largest is the predicted class's."""
+        temperature = self.require_temperature()
+        return probabilities(torch.from_numpy(self.scores(data)), temperature).numpy()
+
+    def require_temperature(self) -> float:
+        if self.temperature is None:
+            raise ValueError(
+                "this model has no probabilities: it was saved without a temperature to calibrate "
+                "them, as all files of format version 1 were; train it again"
+            )
+        return self.temperature
 
     def scores(self, data: Any) -> np.ndarray:
         """(rows, units). With two classes, a positive score means the second."""
@@ -109,6 +145,7 @@ class Model:
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
             "layer": options,
+            "temperature": None if self.temperature is None else float(self.temperature),
             "preprocessing": self.preprocessing.describe(),
         }
         tensors = {name: value.cpu().contiguous() for name, value in state.items()}
@@ -182,4 +219,4 @@ def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
         **described["layer"],
     )
     layer.load_state_dict(under("layer."), assign=True)
-    return Model(layer, preprocessing)
+    return Model(layer, preprocessing, described.get("temperature"))
