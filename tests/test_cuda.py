@@ -5,7 +5,6 @@ import subprocess
 import sys
 from importlib.util import find_spec
 from pathlib import Path
-from unittest import mock
 
 import pytest
 import torch
@@ -13,7 +12,6 @@ from conftest import needs_cuda
 from problems import Problem, assert_same_bits
 
 from perceptron_torch import Perceptron, PerceptronRule
-from perceptron_torch.kernels import backends
 
 needs_triton = pytest.mark.skipif(find_spec("triton") is None, reason="needs Triton")
 
@@ -54,12 +52,6 @@ def test_weights_that_the_kernel_cannot_use_in_place_are_copied_there_and_back()
 def test_block_boundaries(rows, units, mode):
     problem = Problem(rows, 70, units, mode, margin=1, weighted=True)
     assert_same_bits(problem.train("cuda"), problem.train(backend="reference"))
-
-
-@on_cuda
-def test_without_triton():
-    with mock.patch.object(backends, "_triton_serves", return_value=False):
-        assert_same_bits(Problem().train("cuda"), Problem().train(backend="reference"))
 
 
 @on_cuda

@@ -81,6 +81,10 @@ def compile_for(capability):
     assert built == {"score_rows", "gram_rows", "apply_steps", "scan_joint", "scan_independent"}
 
 
+def choose(name, x, weight, usual=backends.choose):
+    return (cuda, weight.device) if name == "auto" else usual(name, x, weight)
+
+
 if __name__ == "__main__":
-    with mock.patch.object(backends, "_triton_serves", return_value=True):
+    with mock.patch.object(backends, "choose", choose):
         interpret() if sys.argv[1] == "interpret" else compile_for(sys.argv[1])

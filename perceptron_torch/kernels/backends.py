@@ -2,15 +2,17 @@
 
 from functools import cache
 from importlib import import_module
-from importlib.util import find_spec
 from typing import cast
 
 import torch
 from torch import Tensor
 
 from perceptron_torch.kernels.contract import Backend
+from perceptron_torch.kernels.triton import requirements
 
-NAMES = ("auto", "reference")
+_CPU_KERNEL = "cpu.backend"
+_MODULES = {"torch": "fixed_point.backend", "triton": "triton.backend", "reference": "reference"}
+NAMES = ("auto", *_MODULES)
 
 
 def require_known(name: str) -> None:
@@ -20,16 +22,19 @@ def require_known(name: str) -> None:
 
 def choose(name: str, x: Tensor, weight: Tensor) -> tuple[Backend, torch.device]:
     """The back end for these rows and weights, and the device on which it works."""
-    if name == "reference":
-        return _load("reference"), weight.device
-    if _triton_serves(weight.device) and not x.is_sparse_csr:
-        return _load("triton.backend"), weight.device
-    return _load("cpu.backend"), torch.device("cpu")
+    require_known(name)
+    if name == "auto":
+        # Only the CPU kernel skips the zeros of sparse rows.
+        if weight.is_cpu or x.is_sparse_csr:
+            return _load(_CPU_KERNEL), torch.device("cpu")
+        name = "torch"
+    if name == "triton":
+        requirements.require_usable(x, weight.device)
+    return _load(_MODULES[name]), weight.device
 
 
-@cache
-def _triton_serves(device: torch.device) -> bool:
-    return device.type == "cuda" and find_spec("triton") is not None
+def is_cpu_kernel(backend: Backend) -> bool:
+    return getattr(backend, "__name__", None) == f"{__package__}.{_CPU_KERNEL}"
 
 
 @cache

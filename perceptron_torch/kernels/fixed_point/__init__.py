@@ -1,0 +1,1 @@
+"""`backend="torch"`: the exact rule from plain torch operations, for any device."""

@@ -1,0 +1,149 @@
+"""The row-by-row rule as matrix products over a block of rows.
+
+Moving a unit by c·x[i] adds c·(x[i]·x[j] + 1) to its score of row j. So if S holds a block's
+scores under the weights at its start, and G holds those products for i < j and 0 elsewhere, the
+rule's steps C satisfy
+
+    C = decide(S + C G).
+
+A round evaluates the right side from the last round's C. A row depends only on earlier rows, so
+once a round changes nothing before some row, every step up to that row's is the rule's own.
+Those rows have settled, and the next block starts after them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from perceptron_torch.functional import class_indices
+from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels.contract import Rule, Weights
+from perceptron_torch.kernels.fixed_point.precision import full_precision
+from perceptron_torch.kernels.fixed_point.steps import (
+    Decisions,
+    IndependentJudge,
+    JointJudge,
+    Steps,
+)
+
+STANDARDIZES = False
+
+GRAM_BYTES = 64 << 20  # For G, which makes a block of 4,096 rows in float32.
+MATRIX_BYTES = 16 << 20  # For each of a block's other matrices; about a dozen are alive at once.
+ROUNDS_PER_CHECK = 4  # Asking which rows have settled makes the host wait for the device.
+CHECKS_PER_BLOCK = 8
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    settled: int  # How many of the block's first rows are final.
+    scores: Tensor
+    decisions: Decisions
+
+
+def reads_in_place(x: Tensor, weight: Tensor) -> bool:
+    # Sparse rows are made dense where they lie, since not every device has sparse tensors.
+    return x.device == weight.device or x.is_sparse_csr
+
+
+def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+    weight = weights.weight
+    updated = weight.new_zeros(len(batch), dtype=torch.bool)
+    finite = weight.new_ones((), dtype=torch.bool)
+    # A longer block settles at least as many rows in a round, so starting long wastes no round.
+    size = longest = min(_rows_that_fit(weight), math.isqrt(GRAM_BYTES // weight.element_size()))
+    start = 0
+    with full_precision(weight.device):
+        while start < len(batch):
+            block = batch.gathered(slice(start, start + size))
+            x = _dense_beside(weight, block.x)
+            block = Batch(x, block.targets, block.kind, block.row_weights).to(weight.device)
+            outcome = _settle(block, weights, rule)
+            settled = outcome.settled
+            _take_steps(outcome.decisions.steps, x, settled, weights, weights.seen + start)
+
+            wrong = outcome.decisions.wrong.any(dim=0)
+            if block.row_weights is not None:
+                wrong &= block.row_weights != 0
+            updated[start : start + settled] = wrong[:settled]
+            finite &= outcome.scores[:, :settled].isfinite().all()
+            start += settled
+            size = min(2 * settled, longest)  # Rows far beyond the settled ones are wasted work.
+    return updated, finite
+
+
+def apply(
+    x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
+) -> tuple[Tensor, Tensor]:
+    if classify:
+        results = weight.new_empty(len(order), dtype=torch.int64)
+    else:
+        results = weight.new_empty(len(order), len(weight))
+    finite = weight.new_ones((), dtype=torch.bool)
+    with full_precision(weight.device):
+        for part in rows.slabs(len(order), 1, _rows_that_fit(weight)):
+            scores = _scores(_dense_beside(weight, rows.take(x, order[part])), weight, bias).T
+            results[part] = class_indices(scores) if classify else scores
+            finite &= scores.isfinite().all()
+    return results, finite
+
+
+def _settle(block: Batch, weights: Weights, rule: Rule) -> _Outcome:
+    """Run rounds until the whole block has settled, or its rounds are spent."""
+    x, count = block.x, len(block)
+    step_sizes = x.new_full((count,), 2 * float(rule.lr))
+    if block.row_weights is not None:
+        step_sizes *= block.row_weights
+    judge_type = JointJudge if rule.is_joint_for(block) else IndependentJudge
+    judge = judge_type(block, rule, len(weights.weight), step_sizes)
+
+    first_scores = _scores(x, weights.weight, weights.bias)
+    gram = (x @ x.T).add_(0 if weights.bias is None else 1).triu_(diagonal=1)
+    places = torch.arange(count, device=x.device)
+
+    decisions = judge.decide(first_scores)
+    for _ in range(CHECKS_PER_BLOCK):
+        for _ in range(ROUNDS_PER_CHECK):
+            scores = (decisions.steps @ gram).add_(first_scores)
+            before, decisions = decisions, judge.decide(scores)
+        # The first row that changed is final too, so even NaN scores cannot stop the progress.
+        settled = 1 + int(torch.where(decisions.differ_from(before), places, count - 1).min())
+        if settled == count:
+            break
+    return _Outcome(settled, scores, decisions)
+
+
+def _take_steps(steps: Steps, x: Tensor, settled: int, weights: Weights, seen: int) -> None:
+    """Add the settled rows' steps to the weights, and to the lags that `Weights` explains."""
+    places = torch.arange(len(x), device=x.device)[:, None]
+    is_settled = places < settled
+    for weight, bias, factors in [
+        (weights.weight, weights.bias, is_settled),
+        (weights.weight_lag, weights.bias_lag, is_settled * (seen + places)),
+    ]:
+        if weight is None:
+            continue
+        factors = factors.to(x.dtype)
+        for columns in rows.slabs(x.shape[1], len(weight) * x.element_size(), MATRIX_BYTES):
+            weight[:, columns].add_(steps @ (factors * x[:, columns]))
+        if bias is not None:
+            bias += (steps @ factors)[:, 0]
+
+
+def _scores(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """(units, rows)."""
+    scores = weight @ x.T
+    return scores if bias is None else scores.add_(bias[:, None])
+
+
+def _rows_that_fit(weight: Tensor) -> int:
+    """The most rows whose features, and whose scores, fit in one matrix."""
+    return max(1, MATRIX_BYTES // (max(weight.shape) * weight.element_size()))
+
+
+def _dense_beside(weight: Tensor, x: Tensor) -> Tensor:
+    """`x` as dense rows with the weight's dtype and device."""
+    return rows.send(x.to_dense().to(weight.dtype), weight.device)
