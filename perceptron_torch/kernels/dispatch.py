@@ -76,7 +76,7 @@ def _apply(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, classif
     weight = weight if x.is_sparse_csr and weight.T.is_contiguous() else weight.contiguous()
     bias = None if bias is None else bias.to(device).contiguous()
     in_place, outcomes = module.reads_in_place(x, weight), []
-    for part in _parts(x.shape[0], x, weight, in_place):
+    for part in _parts(x.shape[0], x, weight, module, in_place):
         piece = x if in_place else _readable(rows.take(x, part), weight, module)
         first = part.start if in_place else 0
         order = rows.numbered(first, first + part.stop - part.start, device)
@@ -93,13 +93,15 @@ def _pieces(
 ) -> Iterator[tuple[Batch, Rule]]:
     """The work in pieces that `module` can read, copying a slab at a time where it must."""
     x, device, standardizer = batch.x, weight.device, rule.standardizer
-    fills_zeros = standardizer is not None and x.is_sparse_csr and not standardizer.keeps_zeros
+    # Not every device has sparse tensors to standardise.
+    stays_sparse = standardizer is None or (standardizer.keeps_zeros and weight.is_cpu)
+    fills_zeros = x.is_sparse_csr and not stays_sparse
     standardizes_here = standardizer is not None and not module.STANDARDIZES
     in_place = module.reads_in_place(x, weight) and not (fills_zeros or standardizes_here)
     if batch.row_weights is not None and batch.row_weights.dtype != weight.dtype:
         batch = replace(batch, row_weights=batch.row_weights.to(weight.dtype))
 
-    for part in _parts(len(batch), x, weight, in_place, fills_zeros):
+    for part in _parts(len(batch), x, weight, module, in_place, fills_zeros):
         if in_place:
             order = _order_of(batch, part)
             yield replace(batch, order=rows.send(order, device).contiguous()), rule
@@ -123,7 +125,7 @@ def _order_of(batch: Batch, part: slice) -> Tensor:
 
 
 def _parts(
-    count: int, x: Tensor, weight: Tensor, in_place: bool, as_dense: bool = False
+    count: int, x: Tensor, weight: Tensor, module: Backend, in_place: bool, as_dense: bool = False
 ) -> Iterator[slice]:
     if in_place:
         work = rows.row_bytes(x) // 4 * weight.shape[0] if weight.is_cpu else 1
@@ -131,7 +133,8 @@ def _parts(
             count, max(work, _PRODUCTS_PER_CALL // _ROWS_PER_CALL), _PRODUCTS_PER_CALL
         )
     size = 16 + (x.shape[1] * weight.element_size() if as_dense else rows.row_bytes(x))
-    return rows.slabs(count, size, rows.cached_budget(size) if weight.is_cpu else rows.SLAB_BYTES)
+    budget = rows.cached_budget(size) if backends.is_cpu_kernel(module) else rows.SLAB_BYTES
+    return rows.slabs(count, size, budget)
 
 
 def _readable(x: Tensor, weight: Tensor, module: Backend) -> Tensor:
@@ -158,7 +161,8 @@ def _stayed_finite(weights: Weights, x: Tensor) -> bool:
     tensors = list(weights.named().values())
     if isinstance(columns, Tensor):
         tensors = [tensor[:, columns] if tensor.dim() == 2 else tensor for tensor in tensors]
-    if not weights.weight.is_cpu:
-        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+    if not weights.weight.is_cpu:  # `isfinite` on the weights themselves would copy them.
+        extremes = [end for tensor in tensors if tensor.numel() for end in tensor.aminmax()]
+        return not extremes or bool(torch.stack(extremes).isfinite().all())
     arrays = [tensor.numpy() for tensor in tensors if tensor.numel()]
     return all(math.isfinite(array.min()) and math.isfinite(array.max()) for array in arrays)
