@@ -145,6 +145,16 @@ def test_bad_numbers_end_in_an_error(device, units, mode):
         problem.train(device, prepare=lambda x: x * 1e30, backend="torch")
 
 
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_weights_with_other_strides_are_copied_there_and_back(name):
+    problem = Problem()
+    (x, y, _, order), (layer, rule) = problem.data(), problem.learner(backend=name)
+    layer.weight.data = layer.weight.data.T.contiguous().T
+    rule.step(inputs=x, targets=y, order=order)
+    expected = problem.train(epochs=1, backend="reference")
+    assert_same_bits([layer.weight.data, rule.state[layer.weight]["lag"]], expected[1::2])
+
+
 def test_a_rate_of_zero_still_counts_mistakes():
     x, y, _, _ = Problem().data()
     assert_same_bits(train(x, y, 3, Rule(0), "torch"), train(x, y, 3, Rule(0), "reference"))

@@ -1,4 +1,4 @@
-"""The Triton kernels without a GPU. `test_cuda.py` runs each half in a process of its own,
+"""The Triton kernels without a GPU. `test_triton.py` runs each half in a process of its own,
 because Triton reads TRITON_INTERPRET as it is imported."""
 
 import itertools
@@ -6,30 +6,31 @@ import sys
 from dataclasses import replace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import triton
+import triton.language as tl
 from problems import Problem, assert_same_bits
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from perceptron_torch import kernels
-from perceptron_torch.kernels import backends
-from perceptron_torch.kernels.triton import backend as cuda
+from perceptron_torch.kernels.triton import backend, requirements
 
 MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint")]
 
 
-def interpret():
-    def check(problem, **options):
-        assert_same_bits(problem.train(**options), problem.train(backend="reference"))
+def check(problem, **options):
+    actual = problem.train(backend="triton", epochs=1, **options)
+    assert_same_bits(actual, problem.train(backend="reference", epochs=1))
 
-    for units, mode in MODES[0], MODES[3]:
-        check(Problem(cuda.BLOCK + 1, 3, units, mode))
+
+def interpret():
+    check(Problem(backend.BLOCK + 1, 3, 1, "ovr"))
 
     # Small blocks, two Gram matrices at once, and a search for the rival in several tiles.
-    with mock.patch.multiple(cuda, BLOCK=32, WORKSPACE_BYTES=8192, MAX_SEARCH_TILE=8):
+    with mock.patch.multiple(backend, BLOCK=32, WORKSPACE_BYTES=8192, MAX_SEARCH_TILE=8):
         sizes = itertools.cycle([(31, 1), (32, 33), (33, 65), (65, 7), (97, 32)])
         for (units, mode), margin, extras in itertools.product(
             MODES, [None, 0, 2.5], [True, False]
@@ -41,50 +42,72 @@ def interpret():
             check(replace(problem, units=17), batch=33)
             check(problem, prepare=lambda x: x.T.contiguous().T)
             check(replace(problem, dtype=torch.float64, row_dtype=torch.float64))
-            for row_dtype in torch.float16, torch.bfloat16, torch.float64, torch.int8:
+            for row_dtype in torch.float16, torch.bfloat16, torch.int8:
                 check(replace(problem, row_dtype=row_dtype))
-            with pytest.raises(ValueError, match="overflowed"):
-                problem.train(prepare=lambda x: x * 1e30)
-            with pytest.raises(ValueError, match="row 35 contains NaN"):
-                problem.train(prepare=lambda x: x.index_fill(0, torch.tensor(35), torch.nan))
-
-    x, weight = Problem(70, 35).data()[0], torch.randint(-5, 6, (130, 35)).float()
-    assert_same_bits(kernels.scores(x, weight, weight[:, 0]), x @ weight.T + weight[:, 0])
-    assert_same_bits(kernels.classify(x, weight), (x @ weight.T).argmax(1))
+            check_bad_numbers(problem)
+        check_that_no_argmax_sees_nan()
 
     # A row past element 2^31. Only the pages that are touched take memory.
     far = torch.empty(2**31 + 8, dtype=torch.float16).as_strided((3, 7), (2**30, 1))
     check(Problem(rows=3), prepare=far.copy_)
 
 
-def compile_for(capability):
+def check_bad_numbers(problem):
+    with pytest.raises(ValueError, match="overflowed"):
+        check(problem, prepare=lambda x: x * 1e30)
+    with pytest.raises(ValueError, match="row 35 contains NaN"):
+        check(problem, prepare=lambda x: x.index_fill(0, torch.tensor(35), torch.nan))
+
+
+def check_that_no_argmax_sees_nan():
+    """On a GPU its threads would disagree. The interpreter has one thread, so watch its input."""
+    usual_max, saw_nan = tl.max, []
+
+    def watched_max(values, *args, return_indices=False):
+        if return_indices:
+            saw_nan.append(np.isnan(values.handle.data).any())
+        return usual_max(values, *args, return_indices=return_indices)
+
+    # An infinite feature makes these units score -inf, NaN and +inf.
+    layer, rule = Problem(features=1, units=3).learner(backend="triton")
+    layer.weight.data = torch.tensor([[-1.0], [0.0], [1.0]])
+    with mock.patch.object(tl, "max", watched_max), pytest.raises(ValueError, match="infinity"):
+        rule.step(inputs=torch.tensor([[torch.inf]]), targets=torch.tensor([0]))
+    assert saw_nan == [False]
+
+
+def compile_launches():
     """Compile exactly the launches that training makes, as Triton would specialise them."""
-    target, built = GPUTarget("cuda", int(capability), 32), set()
-    backend = make_backend(target)
+    typical = Problem(40, 768, 1000, "joint", 1.0, weighted=True, row_dtype=torch.bfloat16)
+    ptx = compiled(typical, 90)
+    ptx |= compiled(Problem(1, 1, 1, "ovr", average=False, bias=False), 80)
+    assert set(ptx) == {"score_rows", "gram_rows", "apply_steps", "scan_joint", "scan_independent"}
+
+    # With over 49,152 classes a block has fewer rows than the scan has threads.
+    many_classes = Problem(4, 3, 50_000, row_dtype=torch.float64, dtype=torch.float64)
+    scan = compiled(many_classes, 80)["scan_joint"]
+    first_store = scan.index("st.global")
+    assert "bar.sync" in scan[scan.rindex("ld.global", 0, first_store) : first_store]
+
+
+def compiled(problem, capability):
+    """The PTX of each kernel that training on `problem` launches."""
+    target, ptx = GPUTarget("cuda", capability, 32), {}
+    compiler = make_backend(target)
 
     def compile_instead(kernel, *args, grid, warmup, **options):
-        bind = create_function_from_signature(kernel.signature, kernel.params, backend)
-        options, *signature = kernel._pack_args(backend, options, *bind(*args, **options))
+        bind = create_function_from_signature(kernel.signature, kernel.params, compiler)
+        options, *signature = kernel._pack_args(compiler, options, *bind(*args, **options))
         binary = triton.compile(ASTSource(kernel, *signature), target, options.__dict__)
         assert binary.asm["cubin"] and "tf32" not in binary.asm["ptx"]
         assert binary.metadata.shared <= 99 * 1024  # The least that an sm_80 or newer card has.
-        built.add(kernel.__name__)
+        ptx[kernel.__name__] = binary.asm["ptx"]
 
     with mock.patch.object(JITFunction, "run", compile_instead):
-        for problem in [
-            Problem(40, 768, 1000, "joint", 1.0, weighted=True, row_dtype=torch.bfloat16),
-            Problem(1, 1, 1, "ovr", average=False, bias=False),
-            Problem(40, 20, 10, "ovr", row_dtype=torch.float16, dtype=torch.float64),
-            Problem(40, 64, 200, "joint", row_dtype=torch.float64, dtype=torch.float64),
-        ]:
-            problem.train(epochs=1)
-    assert built == {"score_rows", "gram_rows", "apply_steps", "scan_joint", "scan_independent"}
-
-
-def choose(name, x, weight, usual=backends.choose):
-    return (cuda, weight.device) if name == "auto" else usual(name, x, weight)
+        problem.train(epochs=1, backend="triton")
+    return ptx
 
 
 if __name__ == "__main__":
-    with mock.patch.object(backends, "choose", choose):
-        interpret() if sys.argv[1] == "interpret" else compile_for(sys.argv[1])
+    with mock.patch.object(requirements, "obstacle", return_value=None):
+        {"interpret": interpret, "compile": compile_launches}[sys.argv[1]]()

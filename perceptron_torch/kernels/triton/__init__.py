@@ -1,1 +1,1 @@
-"""The Triton back end for CUDA."""
+"""`backend="triton"`: kernels for NVIDIA GPUs, which are used only when asked for."""

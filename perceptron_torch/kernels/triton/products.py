@@ -1,7 +1,7 @@
 """Triton matrix products that gather shuffled rows and widen them as they load.
 
-They are written here, not left to torch, so that TF32 settings and autocast cannot reach them.
-Row and unit numbers are int64, because a tensor may have more than 2^31 elements.
+They read the rows in place, and TF32 settings and autocast cannot reach them. A `line` is a row's
+place in its block. Row and unit numbers are int64, because a tensor may have over 2^31 elements.
 """
 
 import triton
@@ -81,7 +81,10 @@ def gram_rows(
     BLOCK: tl.constexpr,
     ROW_TILE: tl.constexpr,
 ) -> None:
-    """gram[i, j] = row i · row j of its block, plus 1 for a bias. Only j > i is ever read."""
+    """gram[i, j] = row i · row j of the same block, plus 1 if there is a bias.
+
+    The scans read only j > i, so tiles below the diagonal are left unwritten.
+    """
     if tl.program_id(1) >= tl.program_id(0):
         block = tl.program_id(2) * BLOCK
         line = block + tl.program_id(0) * ROW_TILE + tl.arange(0, ROW_TILE)
@@ -106,7 +109,8 @@ def _add_to(target: tl.tensor, change: tl.tensor, mask: tl.tensor) -> None:
 @triton.jit(do_not_specialize=["start", "count", "seen"])
 def apply_steps(
     steps: tl.tensor,
-    moved: tl.tensor,
+    towards: tl.tensor,
+    away: tl.tensor,
     x: tl.tensor,
     row_stride: tl.tensor,
     column_stride: tl.tensor,
@@ -126,8 +130,8 @@ def apply_steps(
 ) -> None:
     """weight += steps.T @ rows, and the same for the bias and the lags.
 
-    `steps` is (BLOCK, UNITS); or, for the joint rule, (BLOCK,) with `moved` (2, BLOCK) naming the
-    unit that moves towards each row and the one that moves away.
+    `steps` is (BLOCK, UNITS). For the joint rule it is (BLOCK,), and `towards` and `away` name the
+    unit that moves towards each row and the one that moves away from it.
     """
     feature = tl.program_id(0).to(tl.int64) * FEATURE_TILE + tl.arange(0, FEATURE_TILE)
     unit = tl.program_id(1).to(tl.int64) * UNIT_TILE + tl.arange(0, UNIT_TILE)
@@ -140,14 +144,14 @@ def apply_steps(
     for first in range(0, BLOCK, 32):
         line = first + tl.arange(0, 32)
         has_line = line < count
-        if moved is None:
+        if towards is None:
             inside = has_unit[:, None] & has_line[None, :]
             step = tl.load(steps + line[None, :] * UNITS + unit[:, None], inside, 0.0)
         else:
             size = tl.load(steps + line)[None, :]
-            towards = tl.load(moved + line)[None, :] == unit[:, None]
-            away = tl.load(moved + BLOCK + line)[None, :] == unit[:, None]
-            step = tl.where(towards, size, 0.0) - tl.where(away, size, 0.0)
+            is_raised = tl.load(towards + line)[None, :] == unit[:, None]
+            is_lowered = tl.load(away + line)[None, :] == unit[:, None]
+            step = tl.where(is_raised, size, 0.0) - tl.where(is_lowered, size, 0.0)
         row = tl.load(order + start + line, has_line, 0)
         places = row[:, None] * row_stride + feature[None, :] * column_stride
         rows = tl.load(x + places, has_line[:, None] & has_feature[None, :], 0.0).to(change.dtype)
@@ -160,6 +164,7 @@ def apply_steps(
 
     tile = unit[:, None] * FEATURES + feature[None, :]
     in_tile = has_unit[:, None] & has_feature[None, :]
+    # Every program has summed its units' bias, so only those of the first features add it.
     owns_bias = unit < tl.where(tl.program_id(0) == 0, UNITS, 0)
     _add_to(weight + tile, change, in_tile)
     if bias is not None:

@@ -1,11 +1,11 @@
 """What the Triton kernels need of a machine, checked without importing Triton."""
 
 import os
-import shutil
-import sysconfig
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from shutil import which
+from sysconfig import get_path
 
 import torch
 from torch import Tensor
@@ -33,8 +33,8 @@ def obstacle(device: torch.device) -> str | None:
             *LOWEST_CAPABILITY, *capability
         )
     # Triton builds its launcher at run time, and looks for a compiler in these places.
-    if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
+    if not (os.environ.get("CC") or which("gcc") or which("clang")):
         return "needs a C compiler: install gcc or clang, or name one in the CC variable"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(get_path("include"), "Python.h").exists():
         return "needs Python's C headers, which on Debian and Ubuntu are in python3-dev"
     return None

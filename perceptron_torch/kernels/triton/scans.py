@@ -4,7 +4,7 @@ Moving a unit by c·x[i] adds c·(x[i]·x[j] + 1) to its score of row j, and tha
 block's Gram matrix. So the scores can be kept current from mistake to mistake, and the scan jumps
 over the right rows between them.
 
-`settings` holds 2·lr and the margin, in a tensor because Triton would round a float to float32.
+A `line` is a row's place in the block. `full_step` points to 2·lr, and `margin` to the margin.
 """
 
 from types import FunctionType
@@ -14,26 +14,28 @@ import triton.language as tl
 
 from perceptron_torch.kernels import update
 
-# Rebound to this module, since Triton's interpreter needs to find `tl` among a function's globals.
+# Triton's interpreter looks for `tl` in a function's globals, so this copy gets this module's.
 _needs_update = triton.jit(FunctionType(update.needs_update.__code__, globals()))
 
 
 @triton.jit
 def _first(flags: tl.tensor, numbers: tl.tensor, NONE: tl.constexpr) -> tl.tensor:
+    """The lowest of the `numbers` whose flag is set, or `NONE`."""
     return tl.min(tl.where(flags, numbers, NONE), 0)
 
 
 @triton.jit
 def _pick(values: tl.tensor, is_it: tl.tensor) -> tl.tensor:
+    """The one value at which `is_it` is set. Triton cannot index a vector held in registers."""
     return tl.sum(tl.where(is_it, values, 0), 0)
 
 
 @triton.jit
 def _step_sizes(
-    settings: tl.tensor, row_weights: tl.tensor, row: tl.tensor, exists: tl.tensor
+    full_step: tl.tensor, row_weights: tl.tensor, row: tl.tensor, exists: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:
     """Each row's step, and whether the row counts at all."""
-    sizes = tl.where(exists, tl.load(settings), 0.0)
+    sizes = tl.where(exists, tl.load(full_step), 0.0)
     counts = exists
     if row_weights is not None:
         scale = tl.load(row_weights + row, exists, 0.0)
@@ -45,6 +47,7 @@ def _step_sizes(
 def _report(
     updated: tl.tensor, hit: tl.tensor, failed: tl.tensor, zero_if_finite: tl.tensor
 ) -> None:
+    """Flag the rows that were `hit`, and any score that was not finite: times 0, it is NaN."""
     tl.store(updated, 1, hit)
     tl.store(failed, 1, tl.sum(zero_if_finite, 0) != 0)
 
@@ -59,7 +62,8 @@ def scan_independent(
     count: tl.int64,
     targets: tl.tensor,
     row_weights: tl.tensor,
-    settings: tl.tensor,
+    full_step: tl.tensor,
+    margin: tl.tensor,
     updated: tl.tensor,
     failed: tl.tensor,
     steps: tl.tensor,
@@ -68,27 +72,28 @@ def scan_independent(
     UNITS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program a unit, with its scores in registers. Writes that unit's column of `steps`."""
+    """Each program scans for one unit, and writes that unit's column of `steps`."""
     unit, line = tl.program_id(0), tl.arange(0, BLOCK)
-    exists, margin = line < count, tl.load(settings + 1)
+    exists, least_lead = line < count, tl.load(margin)
     has_margin = tl.full((), HAS_MARGIN, tl.int1)
     row = tl.load(order + start + line, exists, 0)
     if HAS_SIGNS:
         positive = tl.load(targets + row * UNITS + unit) > 0
     else:
         positive = tl.load(targets + row) == unit
-    sizes, counts = _step_sizes(settings, row_weights, row, exists)
+    sizes, counts = _step_sizes(full_step, row_weights, row, exists)
     step = tl.where(positive, sizes, -sizes)
     score = tl.load(scores + line * UNITS + unit, exists, 0.0)
 
-    wrong = counts & _needs_update(tl.where(positive, score, -score), margin, positive, has_margin)
+    lead = tl.where(positive, score, -score)
+    wrong = counts & _needs_update(lead, least_lead, positive, has_margin)
     place = _first(wrong, line, BLOCK)
     while place < BLOCK:
         later = exists & (line > place)
         overlap = tl.load(gram + (gram_start + place) * BLOCK + line, later, 0.0)
         score += _pick(step, line == place) * overlap
         lead = tl.where(positive, score, -score)
-        wrong = counts & _needs_update(lead, margin, positive, has_margin)
+        wrong = counts & _needs_update(lead, least_lead, positive, has_margin)
         place = _first(wrong & later, line, BLOCK)
 
     # A row's score stops changing once it is judged, so `wrong` now holds every verdict.
@@ -106,26 +111,29 @@ def scan_joint(
     count: tl.int64,
     targets: tl.tensor,
     row_weights: tl.tensor,
-    settings: tl.tensor,
+    full_step: tl.tensor,
+    margin: tl.tensor,
     updated: tl.tensor,
     failed: tl.tensor,
     steps: tl.tensor,
-    moved: tl.tensor,
+    towards: tl.tensor,
+    away: tl.tensor,
     HAS_MARGIN: tl.constexpr,
     UNITS: tl.constexpr,
     BLOCK: tl.constexpr,
     UNIT_TILE: tl.constexpr,
 ) -> None:
-    """One program. Registers hold each row's true score and a ceiling on its wrong ones.
+    """A single program scans the block, and writes each row's step and the two units it moves.
 
-    A row that beats its ceiling is right; only the others have all their scores read.
+    It keeps each row's true score, and a ceiling that none of the row's other scores exceeds. A
+    row that is ahead of its ceiling by more than the margin is right, so only the rest are read.
     """
     line = tl.arange(0, BLOCK)
-    exists, margin = line < count, tl.load(settings + 1)
+    exists, least_lead = line < count, tl.load(margin)
     has_margin = tl.full((), HAS_MARGIN, tl.int1)
     row = tl.load(order + start + line, exists, 0)
     label = tl.load(targets + row)
-    sizes, counts = _step_sizes(settings, row_weights, row, exists)
+    sizes, counts = _step_sizes(full_step, row_weights, row, exists)
     lines = scores + line * UNITS
     true_score = tl.load(lines + label, exists, 0.0)
 
@@ -138,18 +146,20 @@ def scan_joint(
         ceiling = tl.maximum(ceiling, tl.max(tl.where(is_other, tile, float("-inf")), 1))
         zero_if_finite += tl.sum(tile * 0, 1)
 
-    rivals = tl.full((BLOCK,), -1, tl.int32)
-    place = _first(counts & (true_score - ceiling <= margin), line, BLOCK)
+    rivals = tl.full((BLOCK,), -1, tl.int32)  # It stays -1 for a row that is right.
+    place = _first(counts & (true_score - ceiling <= least_lead), line, BLOCK)
     while place < BLOCK:
         here, later = line == place, exists & (line > place)
         overlap = tl.load(gram + (gram_start + place) * BLOCK + line, later, 0.0)
         true_unit = _pick(label, here)
         rival, best = _best_other(scores + place * UNITS, true_unit, UNITS, UNIT_TILE)
         lead = tl.load(scores + place * UNITS + true_unit) - best
-        if _needs_update(lead, margin, rival < true_unit, has_margin):
+        if _needs_update(lead, least_lead, rival < true_unit, has_margin):
             change = _pick(sizes, here) * overlap
             raised = tl.load(lines + true_unit, later, 0.0) + change
             lowered = tl.load(lines + rival, later, 0.0) - change
+            # In a short block several warps load each cell. All must do so before one stores it.
+            tl.debug_barrier()
             tl.store(lines + true_unit, raised, later)
             tl.store(lines + rival, lowered, later)
             true_score = tl.where(label == true_unit, raised, true_score)
@@ -158,12 +168,12 @@ def scan_joint(
             ceiling = tl.where(label == rival, ceiling, tl.maximum(ceiling, lowered))
             zero_if_finite += raised * 0 + lowered * 0
             rivals = tl.where(here, rival, rivals)
-            tl.debug_barrier()  # The next row's scores are read by other threads than wrote them.
-        place = _first(counts & later & (true_score - ceiling <= margin), line, BLOCK)
+            tl.debug_barrier()  # Other threads will read the scores that this one has stored.
+        place = _first(counts & later & (true_score - ceiling <= least_lead), line, BLOCK)
 
     tl.store(steps + line, tl.where(rivals >= 0, sizes, 0.0))
-    tl.store(moved + line, label)
-    tl.store(moved + BLOCK + line, rivals)
+    tl.store(towards + line, label)
+    tl.store(away + line, rivals)
     _report(updated + start + line, rivals >= 0, failed, zero_if_finite)
 
 
@@ -177,6 +187,8 @@ def _best_other(
     for first in range(0, UNITS, UNIT_TILE):
         unit = first + tl.arange(0, UNIT_TILE)
         values = tl.load(scores + unit, (unit < UNITS) & (unit != label), float("-inf"))
+        # Given a NaN, the threads of an argmax disagree, and would then part ways at a barrier.
+        values = tl.where(values == values, values, float("-inf"))
         highest, where = tl.max(values, 0, return_indices=True)
         rival = tl.where(highest > best, first + where, rival)
         best = tl.where(highest > best, highest, best)
