@@ -1,0 +1,140 @@
+"""The library on a simulated accelerator: `pytest tests/second_device_checks.py`."""
+
+import copy
+from dataclasses import replace
+from importlib.resources import files
+
+import pytest
+import second_device
+import torch
+import yaml
+from problems import Problem, assert_same_bits
+from second_device import DEVICE, recorded
+from test_fixed_point import sparse, train
+
+from perceptron_torch import (
+    MultiLayerPerceptron,
+    Perceptron,
+    SigmoidPerceptron,
+    functional,
+    kernels,
+)
+from perceptron_torch.kernels import Rule, Standardizer
+
+MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint"), (70, "joint")]
+
+
+@pytest.fixture(autouse=True)
+def like_mps():
+    with second_device.without_float64():
+        yield
+
+
+def test_the_device_refuses_what_a_real_one_would():
+    x = torch.ones(2, 3, device=DEVICE)
+    with pytest.raises(TypeError, match="numpy"):
+        x.numpy()
+    with pytest.raises(TypeError, match="float64"):
+        torch.ones(2, dtype=torch.float64).to(DEVICE)
+    for mix in torch.add, torch.matmul, lambda *both: torch.cat(both):
+        with pytest.raises(RuntimeError, match="same device"):
+            mix(x.T @ x, torch.ones(3, 3))
+    with recorded() as recording:
+        assert (x.cpu().sum(), float(x[torch.tensor([1])].sum())) == (6, 3)
+    assert recording.to_host == [6, 1]
+
+
+@pytest.mark.parametrize("backend", ["auto", "reference"])
+@pytest.mark.parametrize(("units", "mode"), MODES)
+def test_the_rule_equals_the_cpu(units, mode, backend):
+    problem = Problem(20, 7, units, mode, weighted=True)
+    assert_same_bits(problem.train(DEVICE, backend=backend), problem.train())
+
+
+@pytest.mark.parametrize("backend", ["auto", "torch"])
+@pytest.mark.parametrize(
+    "prepare",
+    [lambda x: x.half(), lambda x: x.cpu().double().numpy(), lambda x: sparse(x.cpu())],
+    ids=["float16", "float64 on the host", "sparse on the host"],
+)
+def test_other_rows(prepare, backend):
+    problem = Problem(weighted=True)
+    assert_same_bits(problem.train(DEVICE, prepare=prepare, backend=backend), problem.train())
+
+
+@pytest.mark.parametrize("keeps_zeros", [False, True])
+@pytest.mark.parametrize("prepare", [lambda x: x.to(DEVICE), lambda x: x, sparse])
+def test_standardised_rows(prepare, keeps_zeros):
+    x, y, row_weights, _ = Problem(weighted=True).data()
+    shift = torch.zeros(7) if keeps_zeros else torch.ones(7)
+    standardizer = Standardizer(torch.full((7,), 0.5), shift, 6, keeps_zeros)
+    rule = Rule(0.25, 1, standardizer=standardizer)
+    on_device = replace(rule, standardizer=standardizer.to(DEVICE))
+    actual = train(prepare(x), y, 3, on_device, "torch", row_weights.double(), device=DEVICE)
+    assert_same_bits(actual, train(x, y, 3, rule, "reference", row_weights))
+
+
+def test_a_step_on_rows_of_the_device_moves_only_single_numbers():
+    problem = Problem(300, weighted=True)
+    x, y, row_weights, order = (tensor.to(DEVICE) for tensor in problem.data())
+    layer, rule = problem.learner(DEVICE)
+    with recorded() as recording:
+        rule.step(inputs=x, targets=y, sample_weight=row_weights, order=order)
+        predicted = kernels.classify(x, *rule.averaged_parameters())
+        assert predicted.device == layer.predict(x).device == DEVICE
+    assert set(recording.to_host + recording.to_device) == {1}
+
+
+def test_an_error_names_the_row_and_leaves_the_weights():
+    x, y, _, _ = Problem().data()
+    x[17, 2] = torch.nan
+    layer, rule = Problem().learner(DEVICE)
+    with pytest.raises(ValueError, match="row 17 contains NaN in feature 2"):
+        rule.step(inputs=x.to(DEVICE), targets=y)
+    assert not layer.weight.any()
+
+
+def test_a_rule_goes_on_after_its_layer_has_moved():
+    problem = Problem()
+    (x, y, _, order), (layer, rule) = problem.data(), problem.learner()
+    for device in "cpu", DEVICE, "cpu":
+        layer.to(device)
+        rule.step(inputs=x, targets=y, order=order)
+    assert_same_bits(layer.weight.data, problem.train(epochs=3)[1])
+
+
+def test_the_torch_back_end_uses_only_repeatable_operations_that_mps_has():
+    with recorded() as recording:
+        for units, mode in MODES:
+            Problem(20, 7, units, mode, weighted=True).train(DEVICE)
+        kernels.classify(torch.ones(2, 3), torch.ones(4, 3, device=DEVICE))
+    used = {operation.name().removeprefix("aten::") for operation in recording.operations}
+    assert "_embedding_bag_forward_only" in used
+    assert not [name for name in used if name.startswith(("index_add", "scatter", "cumsum"))]
+
+    table = files("torchgen") / "packaged/ATen/native/native_functions.yaml"
+    entries = yaml.load(table.read_text(), getattr(yaml, "CSafeLoader", yaml.SafeLoader))
+    on_mps = {
+        entry["func"].partition("(")[0]
+        for entry in entries
+        if any("MPS" in devices.split(", ") for devices in entry.get("dispatch", {}))
+    }
+    assert used - on_mps == set()
+
+
+def test_class_means():
+    x, y, _, _ = Problem().data()
+    layer = Perceptron.from_class_means(x.to(DEVICE), y)
+    assert layer.weight.device == DEVICE
+    assert_same_bits(layer.predict(x.numpy()).cpu(), Perceptron.from_class_means(x, y).predict(x))
+
+
+@pytest.mark.parametrize("make", [SigmoidPerceptron, lambda n, m: MultiLayerPerceptron(n, 5, m)])
+def test_gradients_equal_those_on_the_cpu(make):
+    x, y, _, _ = Problem().data()
+    on_host = make(7, 3)
+    on_device = copy.deepcopy(on_host).to(DEVICE)
+    functional.squared_error(on_host(x), y).backward()
+    functional.squared_error(on_device(x.to(DEVICE)), y.to(DEVICE)).backward()
+    for actual, expected in zip(on_device.parameters(), on_host.parameters(), strict=True):
+        torch.testing.assert_close(actual.grad.cpu(), expected.grad)
