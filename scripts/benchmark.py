@@ -21,6 +21,7 @@ SUITES = {
     "defaults": "real_data",
     "csv": "large_files",
     "disk": "large_files",
+    "calls": "calls",
     "gpu": "gpu",
 }
 

@@ -3,6 +3,8 @@
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import islice
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -120,6 +122,17 @@ def test_real_rows_reach_the_accuracy_of_the_cpu_kernel():
 
     assert accuracy("auto") > 0.9
     assert accuracy("torch") == pytest.approx(accuracy("auto"), abs=0.002)
+
+
+def test_few_calls_and_waits_a_row_from_the_second_epoch(monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
+    from benchmarks.calls import calls
+    from benchmarks.measuring import Bench
+
+    bench = Bench(repeats=1, scale=0.5, device="cpu", fashion=None, data=None)
+    _, (_, second) = islice(calls(bench), 2)
+    assert 0 < second["calls a row"] <= 0.25
+    assert 0 < second["waits a row"] <= 0.02
 
 
 def test_rows_that_each_undo_the_last_still_end_and_shrink_the_block():
@@ -259,8 +272,9 @@ def test_tf32_stays_off_until_the_last_thread_is_done():
     [
         (4096, 1024, 1024, "joint"),
         (1100, 8, 4096, "ovr"),
-        (100, 8, 100_000, "joint"),
-        (20, 500_000, 2, "joint"),
+        (9, 2, 1_000_000, "joint"),
+        (20, 1_000_000, 2, "joint"),
+        (9, 2, 1_000_000, "ovr"),
         (4, 8192, 8192, "joint"),
     ],
 )

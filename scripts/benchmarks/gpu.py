@@ -1,104 +1,129 @@
-"""The CUDA tests, then the CUDA benchmark. `--device cpu --scale 0.01` is a dry run."""
+"""The CUDA tests, then the GPU benchmark. `--device cpu --scale 0.01` is a dry run."""
 
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
-from benchmarks import interfaces
+from benchmarks import interfaces, linear_peers
+from benchmarks.linear_peers import Task
 from benchmarks.measuring import Bench, Rows, Workload, times
-from benchmarks.rule import ours, theirs
-from perceptron_torch import Perceptron, PerceptronRule
+from perceptron_torch import Perceptron, PerceptronClassifier, PerceptronRule
+from perceptron_torch.kernels.triton import requirements
+
+WORKLOADS = Workload(1_281_167, 768, 1000, 1), Workload(60_000, 784, 10, 1)
+TEST_ROWS = 20_000
+SAME_ACCURACY = 0.002  # A peer may fall this far short.
 
 
 def gpu(bench: Bench) -> Rows:
-    on_gpu = bench.device.startswith("cuda")
-    if on_gpu and not torch.cuda.is_available():
-        raise SystemExit("torch finds no CUDA device")
-    if on_gpu:
-        root = Path(__file__).parents[2]
-        tests = subprocess.run(
-            [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-n", "4"], cwd=root
-        )
-        yield "CUDA tests", {"passed": tests.returncode == 0}
-        if tests.returncode:
-            raise SystemExit("the CUDA tests failed, so timings would mean nothing")
+    device = torch.device(bench.device)
+    if device.type == "cuda":
+        yield from _tests()
     bench = replace(bench, repeats=min(bench.repeats, 3))
-    yield from _epochs(bench, Workload(1_281_167, 768, 1000, 1), on_gpu)
-    yield from _epochs(bench, Workload(60_000, 784, 10, 1), on_gpu)
-    yield from _crossover(bench)
-    yield from interfaces.sgd(bench, torch.device(bench.device).type, sizes=(256,))
+    backends = ["torch"]
+    if obstacle := requirements.obstacle(device):
+        print(f"Triton is left out: it {obstacle}")
+    else:
+        backends.append("triton")
+
+    for workload in WORKLOADS:
+        yield from _epochs(bench, _resident(bench, workload), backends)
+    for workload in WORKLOADS:
+        yield from _whole_fits(bench, _resident(bench, workload))
+    yield from _crossover(bench, backends)
+    yield from interfaces.sgd(bench, device.type, sizes=(256,))
 
 
-def _resident(bench: Bench, workload: Workload) -> tuple[Tensor, Tensor]:
+def _tests() -> Rows:
+    if not torch.cuda.is_available():
+        raise SystemExit("torch finds no CUDA device")
+    command = [sys.executable, "-m", "pytest", "-q", "-m", "cuda", "-n", "4"]
+    passed = subprocess.run(command, cwd=Path(__file__).parents[2]).returncode == 0
+    yield "CUDA tests", {"passed": passed}
+    if not passed:
+        raise SystemExit("the CUDA tests failed, so timings would mean nothing")
+
+
+def _resident(bench: Bench, workload: Workload) -> Task:
     """As `Workload.make`, but on the device, where it takes a moment."""
-    count, classes = max(2 * workload.classes, int(workload.rows * bench.scale)), workload.classes
+    classes, features = workload.classes, workload.features
+    count = max(2 * classes, int(workload.rows * bench.scale))
+    total = count + max(classes, int(TEST_ROWS * bench.scale))
     torch.manual_seed(0)
     with torch.device(bench.device):
-        y = torch.arange(count) % classes
-        means = torch.randn(classes, workload.features) * workload.distance / workload.features**0.5
-        x = torch.randn(count, workload.features).add_(means[y])
-        return x, torch.where(
-            torch.rand(count) < workload.wrong, torch.randint(classes, (count,)), y
-        )
+        y = torch.arange(total) % classes
+        means = torch.randn(classes, features) * workload.distance / features**0.5
+        x = torch.randn(total, features).add_(means[y])
+        is_wrong = torch.rand(count) < workload.wrong
+        noisy = torch.where(is_wrong, torch.randint(classes, (count,)), y[:count])
+    return Task(x[:count], noisy, x[count:], y[count:], classes)
 
 
-def _epoch(x: Tensor, y: Tensor, classes: int, multiclass: str) -> None:
-    layer = Perceptron(x.shape[1], classes, device=x.device)
-    rule = PerceptronRule(layer.parameters(), lr=0.5, margin=0, multiclass=multiclass)
-    rule.step(inputs=x, targets=y, order=torch.randperm(len(x), device=x.device))
+def _shape(task: Task) -> dict[str, str]:
+    return {"rows × features, classes": f"{len(task.x):,} × {task.x.shape[1]}, {task.classes:,}"}
 
 
-def _row_loop(x: Tensor, y: Tensor, classes: int) -> None:
-    """One-vs-rest as one would write it in torch, with no wait for the device."""
-    weight, signs = x.new_zeros(classes, x.shape[1]), 2 * torch.eye(classes, device=x.device)[y] - 1
-    bias = x.new_zeros(classes)
-    for row, sign in zip(x, signs, strict=True):
-        steps = sign * (sign * torch.addmv(bias, weight, row) <= 0)
-        weight.addr_(steps, row)
-        bias += steps
-
-
-def _epochs(bench: Bench, workload: Workload, on_gpu: bool) -> Rows:
-    (x, y), classes = _resident(bench, workload), workload.classes
-    subset = min(len(x), 10_000)
-    some_x, some_y = x[:subset], y[:subset]
-    peer = partial(theirs(1, n_jobs=-1).fit, some_x.cpu().numpy(), some_y.cpu().numpy())
-    scikit, loop = (
-        t * len(x) / subset for t in bench.time(peer, partial(_row_loop, some_x, some_y, classes))
+def _train(task: Task, multiclass: str, backend: str, epochs: int = 1) -> None:
+    x = task.x
+    layer = Perceptron(x.shape[1], task.classes, device=x.device)
+    rule = PerceptronRule(
+        layer.parameters(), lr=0.5, margin=0, multiclass=multiclass, backend=backend
     )
+    for _ in range(epochs):
+        rule.step(inputs=x, targets=task.y, order=torch.randperm(len(x), device=x.device))
+
+
+def _epochs(bench: Bench, task: Task, backends: list[str]) -> Rows:
+    device = task.x.device
     for multiclass in "ovr", "joint":
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated() if on_gpu else 0
-        (seconds,) = bench.time(partial(_epoch, x, y, classes, multiclass))
-        yield (
-            f"one epoch on {bench.device}; peers timed on at most 10,000 rows and scaled up",
-            {
-                "rows × features, classes": f"{len(x):,} × {x.shape[1]}, {classes:,}",
-                "rule": multiclass,
-                "ours": seconds,
-                "against scikit-learn": times(scikit, seconds),
-                "against a torch loop": times(loop, seconds),
-                "MB added": (torch.cuda.max_memory_allocated() - before) >> 20 if on_gpu else None,
-            },
-        )
+        for backend in backends:
+            if task.x.is_cuda:
+                torch.cuda.reset_peak_memory_stats(device)
+                before = torch.cuda.memory_allocated(device)
+            (seconds,) = bench.time(partial(_train, task, multiclass, backend))
+            added = None
+            if task.x.is_cuda:
+                added = (torch.cuda.max_memory_allocated(device) - before) >> 20
+            row = {"rule": multiclass, "back end": backend, "time": seconds, "MB added": added}
+            yield f"one epoch from zero weights on {device}", _shape(task) | row
 
 
-def _crossover(bench: Bench) -> Rows:
+def _whole_fits(bench: Bench, task: Task) -> Rows:
+    """A peer's time is that of one fit. The search for its settings is not counted."""
+    model = PerceptronClassifier(device=bench.device).fit(task.x, task.y)
+    fits: dict[str, Callable[[], object]] = {"ours": partial(model.fit, task.x, task.y)}
+    accuracies = {"ours": task.accuracy(torch.as_tensor(model.predict(task.x_test)))}
+    wanted = accuracies["ours"] - SAME_ACCURACY
+    for peer in linear_peers.PEERS:
+        fit, accuracy = linear_peers.cheapest(peer, task, wanted)
+        name = ", ".join([peer, *(f"{key} {value}" for key, value in fit.keywords.items())])
+        fits[name], accuracies[name] = partial(fit, task), accuracy
+
+    durations = bench.time(*fits.values())
+    for name, seconds in zip(fits, durations, strict=True):
+        row = {
+            "model": name,
+            "test accuracy": f"{accuracies[name]:.4f}",
+            "as accurate": accuracies[name] >= wanted,
+            "time": seconds,
+            "time against ours": times(seconds, durations[0]),
+        }
+        yield f"the default fit and its peers on {task.x.device}", _shape(task) | row
+
+
+def _crossover(bench: Bench, backends: list[str]) -> Rows:
     for classes in 2, 10, 100, 1000:
         for rows in 2000, 20_000, 200_000:
-            x, y = _resident(bench, Workload(rows, 768, classes, 3))
-            model = ours(3, multiclass="joint", keep="average", margin="auto")
-            host, device = bench.time(
-                partial(model.fit, x.cpu(), y.cpu()), partial(model.fit, x, y)
-            )
-            row = {"rows": len(x), "classes": classes, "CPU": host, "device": device}
-            yield (
-                "where the CPU wins: 768 features, 3 epochs",
-                row | {"speed-up": times(host, device)},
-            )
+            task = _resident(bench, Workload(rows, 768, classes, 1))
+            on_host = replace(task, x=task.x.cpu(), y=task.y.cpu())
+            fits = {"CPU kernel": partial(_train, on_host, "joint", "auto", epochs=3)}
+            for backend in backends:
+                fits[backend] = partial(_train, task, "joint", backend, epochs=3)
+            row = dict(zip(fits, bench.time(*fits.values()), strict=True))
+            fastest = min(row, key=row.__getitem__)
+            yield "where the CPU wins: 3 joint epochs", _shape(task) | row | {"fastest": fastest}
