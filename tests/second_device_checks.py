@@ -1,20 +1,26 @@
 """The library on a simulated accelerator: `pytest tests/second_device_checks.py`."""
 
 import copy
+import pickle
 from dataclasses import replace
 from importlib.resources import files
+from pathlib import Path
 
 import pytest
 import second_device
 import torch
 import yaml
+from lightning import Trainer
 from problems import Problem, assert_same_bits
 from second_device import DEVICE, recorded
 from test_fixed_point import sparse, train
+from torch.utils.data import DataLoader, TensorDataset
 
 from perceptron_torch import (
     MultiLayerPerceptron,
     Perceptron,
+    PerceptronClassifier,
+    PerceptronModule,
     SigmoidPerceptron,
     functional,
     kernels,
@@ -138,3 +144,51 @@ def test_gradients_equal_those_on_the_cpu(make):
     functional.squared_error(on_device(x.to(DEVICE)), y.to(DEVICE)).backward()
     for actual, expected in zip(on_device.parameters(), on_host.parameters(), strict=True):
         torch.testing.assert_close(actual.grad.cpu(), expected.grad)
+
+
+def blobs(count=600, features=200):
+    y = torch.arange(count) % 3
+    return torch.randn(count, features) + torch.randn(3, features)[y], y
+
+
+@pytest.mark.xfail(strict=True, reason="the margin and `predict` read the rows on the host")
+def test_the_estimator_keeps_rows_on_the_device():
+    x, y = blobs()
+    on_device = x.to(DEVICE), y.to(DEVICE)
+    with recorded() as recording:
+        model = PerceptronClassifier(max_iter=3).fit(*on_device)
+        predicted = model.predict(on_device[0])
+    assert sum(recording.to_host) < x.numel() / 10
+    assert torch.as_tensor(predicted).tolist() == y.tolist()
+
+
+def test_the_estimator_takes_rows_to_its_device():
+    x, y = (tensor.numpy() for tensor in blobs())
+    with recorded() as recording:
+        model = PerceptronClassifier(max_iter=3, device=second_device.NAME).fit(x, y)
+    assert sum(recording.to_device) >= x.size
+    assert pickle.loads(pickle.dumps(model)).score(x, y) == 1
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+@pytest.mark.parametrize("kind", [Perceptron, SigmoidPerceptron])
+def test_the_module(kind):
+    x, y = blobs()
+    loader = DataLoader(TensorDataset(x, y), batch_size=100)
+    module = PerceptronModule(kind(200, 3))
+    trainer = Trainer(accelerator="sim", strategy="sim", max_epochs=3, barebones=True)
+    with recorded() as recording:
+        trainer.fit(module, loader, loader)
+    assert torch.ops.aten.mm.out in recording.operations
+    assert torch.cat(trainer.predict(module, loader)).tolist() == y.tolist()
+
+
+@pytest.mark.parametrize("config", ["rule", "sigmoid", "mlp"])
+def test_train(cli, config):
+    line = f"train --config {config} --data.source iris --trainer.max_epochs 3 --output"
+    with recorded() as recording:
+        cli(f"{line} device --trainer.accelerator sim --trainer.strategy sim")
+    assert torch.ops.aten.mm.out in recording.operations
+    cli(f"{line} host --trainer.accelerator cpu")
+    device, host = (Path(run, "test_predictions.csv").read_text() for run in ("device", "host"))
+    assert device == host
