@@ -9,7 +9,7 @@ from unittest import mock
 import numpy as np
 import onnxruntime
 import pandas as pd
-import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 from birds import birds
@@ -69,7 +69,7 @@ def test_data_in_any_form_and_order():
     )
     for data in (
         shuffled,
-        pl.from_pandas(frame),
+        pa.table(frame),
         frame.to_dict("list"),
         frame.to_numpy(),
         frame.to_numpy()[:, :4],

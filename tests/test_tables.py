@@ -1,7 +1,6 @@
 """A table as people save it gives the clean table's tensors, or an error that names the cause."""
 
 import gzip
-from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -9,7 +8,6 @@ import pytest
 import torch
 from birds import birds
 
-from perceptron_torch.data import delimited
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
 
@@ -18,18 +16,15 @@ CLEAN = FRAME.to_csv(index=False, na_rep="NA")
 HEADER, BODY = CLEAN.split("\n", 1)
 
 
-@pytest.fixture(params=["careful", "quick"])
-def read(request, tmp_path):
+@pytest.fixture
+def read(tmp_path):
     def read(content, name="table.csv", **settings):
         path = tmp_path / name
         if callable(content):
             content(path)
         else:
             path.write_bytes(content.encode() if isinstance(content, str) else content)
-        with mock.patch.object(
-            delimited, "QUICK_ABOVE_BYTES", 0 if request.param == "quick" else 1e9
-        ):
-            return load_dataset(DataSettings(source=str(path), **settings))
+        return load_dataset(DataSettings(source=str(path), **settings))
 
     return read
 
@@ -150,11 +145,14 @@ def test_columns_that_are_no_features_are_left_out_and_reported(read):
         "doors": ["2", "4", "5more"] * 30,
     }
     dataset = read(pd.concat([pd.DataFrame(extras), FRAME], axis=1).to_csv(index=False))
-    assert [roles(dataset)[name] for name in extras] == ["identifier or free text"] * 3 + [
+    assert [roles(dataset)[name] for name in extras] == ["identifier"] * 3 + [
         "constant",
         "category",
     ]
-    assert "left out as identifier or free text: tag, bird_id, remark" in dataset.summary
+    assert (
+        "left out as identifier (see data.text and data.categorical): tag, bird_id, remark"
+        in dataset.summary
+    )
 
 
 def test_labels_keep_their_spelling_and_sort_as_numbers(read):

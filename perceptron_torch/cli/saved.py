@@ -1,4 +1,7 @@
-"""The commands that take a saved model: predict, evaluate and export. None imports Lightning."""
+"""The commands that take a saved model: predict, evaluate and export.
+
+None imports Lightning, and torch is imported only after the arguments are parsed.
+"""
 
 import re
 import sys
@@ -7,48 +10,62 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from perceptron_torch.cli import PROGRAM
 from perceptron_torch.data.settings import Format
 from perceptron_torch.output import files, text
-from perceptron_torch.saved import applying
-from perceptron_torch.saved.model import load, model_path
+
+if TYPE_CHECKING:
+    from perceptron_torch.data.reading import Reading
+    from perceptron_torch.saved.model import Model
 
 _FORMAT_KEYS = [field.name for field in fields(Format)]
+_TRAINED_SUFFIXES = ".ckpt", ".safetensors"
+_RUN_FILE = re.compile(
+    r"config\.yaml|metrics\.json|(epochs|test_predictions|weights|updates)\.csv|.*\.(png|gif)"
+)
 
 
 def predict(arguments: list[str], purpose: str) -> None:
     parser = _parser("predict", purpose, reads_data=True)
-    parser.add_argument("--output", type=Path, help="the CSV file to write (default: print it)")
-    parser.add_argument("--no-scores", action="store_true", help="write only the labels")
-    parser.add_argument("--probabilities", action="store_true", help="add each class's probability")
-    options = _parse(parser, arguments)
-    model = load(options.model)
-    target = (
-        files.replacing(options.output, "wb") if options.output else nullcontext(sys.stdout.buffer)
+    add = parser.add_argument
+    add("--output", type=Path, help="the CSV file to write (default: print it)")
+    add("--no-scores", action="store_true", help="leave out the scores")
+    add("--probabilities", action="store_true", help="add each class's probability")
+    add("--threshold", type=float, help="of two classes, pick the second above this probability")
+    copy_help = "an input column to write first, such as an id; may be repeated"
+    add("--copy", type=_column, action="append", default=[], metavar="COLUMN", help=copy_help)
+    add("--name", default="prediction", help="the name of the column of predictions")
+    options = parser.parse_args(arguments)
+    from perceptron_torch.saved.applying import PredictionColumns, write_predictions
+
+    model, output = _open_model(options), options.output
+    wanted = PredictionColumns(
+        name=options.name,
+        copied=options.copy,
+        scores=not options.no_scores,
+        probabilities=options.probabilities,
+        threshold=options.threshold,
     )
-    with _reading(options) as (format, notes), target as file:
-        count = applying.write_predictions(
-            model, options.data, format, file, not options.no_scores, options.probabilities, notes
-        )
-    if options.output:
-        print(f"Wrote {count:,} predictions to {text.printable(options.output)}")
+    target = files.replacing(output, "wb") if output else nullcontext(sys.stdout.buffer)
+    with _reading(model, options) as reading, target as file:
+        count = write_predictions(model, reading, wanted, file)
+    if output:
+        _say(f"Wrote {count:,} predictions to {text.printable(output)}", options)
 
 
 def evaluate(arguments: list[str], purpose: str) -> None:
     parser = _parser("evaluate", purpose, reads_data=True)
-    parser.add_argument(
-        "--label", help="the label column or array, if not as in training; or a .npy file"
-    )
     parser.add_argument("--output", type=Path, help="also write the figures to this JSON file")
-    options = _parse(parser, arguments)
+    options = parser.parse_args(arguments)
     from perceptron_torch.report import summaries
+    from perceptron_torch.saved import applying
 
-    model, label = load(options.model), options.label
-    label = int(label) if label and re.fullmatch(r"-?\d+", label) else label
-    with _reading(options) as (format, notes):
-        quality, count = applying.evaluate(model, options.data, format, label, notes)
-    print(summaries.of_evaluation(quality, count, model.preprocessing.classes.values))
+    model = _open_model(options)
+    with _reading(model, options) as reading:
+        quality, count = applying.evaluate(model, reading)
+    _say(summaries.of_evaluation(quality, count, model.preprocessing.classes.values), options)
     if options.output:
         files.write_json(options.output, {"rows": count, **quality.as_json(model.classes)})
 
@@ -56,11 +73,11 @@ def evaluate(arguments: list[str], purpose: str) -> None:
 def export(arguments: list[str], purpose: str) -> None:
     parser = _parser("export", purpose, reads_data=False)
     parser.add_argument("--output", type=Path, required=True, help="the .onnx file to write")
-    options = _parse(parser, arguments)
+    options = parser.parse_args(arguments)
     from perceptron_torch.saved.export import export_onnx
 
-    export_onnx(load(options.model), options.output)
-    print(f"Wrote {text.printable(options.output)}, checked against onnxruntime")
+    export_onnx(_open_model(options), options.output)
+    _say(f"Wrote {text.printable(options.output)}, checked against onnxruntime", options)
 
 
 def _parser(command: str, purpose: str, reads_data: bool) -> ArgumentParser:
@@ -68,6 +85,8 @@ def _parser(command: str, purpose: str, reads_data: bool) -> ArgumentParser:
     parser.add_argument("--model", required=True, help="a run's folder, or its model.safetensors")
     if reads_data:
         parser.add_argument("--data", required=True, help="a file, an IDX folder or a built-in set")
+        label_help = "the label's column, array or .npy file, if not as in training"
+        parser.add_argument("--label", type=_column, help=label_help)
         group = parser.add_argument_group("the file's format, where it cannot be told")
         group.add_argument(
             "--header", choices=["true", "false"], help="whether the first row holds names"
@@ -81,26 +100,47 @@ def _parser(command: str, purpose: str, reads_data: bool) -> ArgumentParser:
     return parser
 
 
-def _parse(parser: ArgumentParser, arguments: list[str]) -> Namespace:
-    options = parser.parse_args(arguments)
-    inputs = [model_path(options.model), *(vars(options).get(key) for key in ("data", "label"))]
-    if options.output and options.output.exists():
-        for path in (Path(given).expanduser() for given in inputs if given):
-            if path.exists() and path.samefile(options.output):
-                raise ValueError(f"--output would overwrite the input {path}")
-    return options
+def _column(given: str) -> int | str:
+    return int(given) if re.fullmatch(r"-?\d+", given) else given
+
+
+def _say(message: str, options: Namespace) -> None:
+    is_taken = options.output and files.is_open_as(options.output, 1)
+    print(message, file=sys.stderr if is_taken else sys.stdout)
+
+
+def _open_model(options: Namespace) -> "Model":
+    from perceptron_torch.saved.model import load, model_path
+
+    if options.output and options.output.is_file():
+        given = (vars(options).get(key) for key in ("data", "label"))
+        inputs = [Path(path).expanduser() for path in given if isinstance(path, str)]
+        inputs += [file for folder in inputs for file in folder.glob("*idx*")]
+        _require_expendable(options.output.resolve(), [model_path(options.model), *inputs])
+    return load(options.model)
+
+
+def _require_expendable(output: Path, inputs: list[Path]) -> None:
+    for path in inputs:
+        if path.exists() and path.samefile(output):
+            raise ValueError(f"--output would overwrite the input {path}")
+    is_in_run = any(path.suffix in _TRAINED_SUFFIXES for path in output.parent.glob("*"))
+    is_in_run &= output.with_name("config.yaml").exists()
+    if output.suffix in _TRAINED_SUFFIXES or (is_in_run and _RUN_FILE.fullmatch(output.name)):
+        raise ValueError(f"--output would overwrite {output}, which training wrote")
 
 
 @contextmanager
-def _reading(options: Namespace) -> Iterator[tuple[Format, list[str]]]:
+def _reading(model: "Model", options: Namespace) -> Iterator["Reading"]:
+    from perceptron_torch.data.reading import Reading
+
     format = Format(**{key: getattr(options, key) for key in _FORMAT_KEYS})
     format.header = None if options.header is None else options.header == "true"
-    notes: list[str] = []
+    reading = Reading(model.preprocessing, options.data, format, options.label)
     try:
-        yield format, notes
+        yield reading
     except ValueError as error:  # The readers' advice names config keys, which are options here.
-        raise ValueError(
-            re.sub(rf"(?<= )data\.({'|'.join(_FORMAT_KEYS)})\b", r"--\1", str(error))
-        ) from error
-    for note in notes:
+        keys = rf"(?<= )data\.(?:test_(?=label))?({'|'.join(_FORMAT_KEYS)}|(?<=_)label)\b"
+        raise ValueError(re.sub(keys, r"--\1", str(error))) from error
+    for note in reading.notes:
         print(f"note: {note}", file=sys.stderr)

@@ -38,6 +38,7 @@ class DataSettings(Format):
         test_label: The same for test_source, where it differs.
         drop: Columns to ignore.
         categorical: Columns to treat as categories whatever they look like.
+        text: The columns of sentences; false or [] for none. By default they are recognised.
         missing: The cells that mean a missing value, in any letter case, besides an empty one.
         match_case: Whether "a" and "A" are different categories or labels.
         test_fraction: The share of each class held out for testing.
@@ -52,6 +53,7 @@ class DataSettings(Format):
     test_label: int | str | None = None
     drop: list[int | str] | int | str = field(default_factory=list)
     categorical: list[int | str] | int | str = field(default_factory=list)
+    text: list[int | str] | bool | int | str | None = None
     missing: list[str] = field(default_factory=lambda: list(MISSING))
     match_case: bool | None = None
     test_fraction: float = 0.2

@@ -1,8 +1,9 @@
 """A seeded, stratified split, and the rows of one part of it."""
 
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.inputs import rows
+
+_MOST_CELLS_SUMMED_DENSE = 1 << 27
 
 
 @dataclass
@@ -20,6 +23,7 @@ class Split:
     y: Tensor  # Class indices.
     source_rows: Tensor  # Where in its file each row is.
     pending: Scaling | None = None  # If set, `x` is the whole file, unscaled.
+    is_table: bool = False
 
     def __len__(self) -> int:
         return len(self.y)
@@ -35,9 +39,13 @@ class Split:
 
     def checksum(self) -> int:
         x = self.x
+        parts: Iterable[Tensor]
         parts = [x.crow_indices(), x.col_indices(), x.values()] if x.is_sparse_csr else [x]
+        # Version 1 runs held every table dense, and resume only if the sum is still the same.
+        if self.is_table and x.is_sparse_csr and x.numel() <= _MOST_CELLS_SUMMED_DENSE:
+            parts = (rows.take(x, p).to_dense() for p in rows.slabs(len(self), 4 * x.shape[1]))
         checksum = 0
-        for tensor in *parts, self.y, self.source_rows:
+        for tensor in chain(parts, [self.y, self.source_rows]):
             for part in rows.slabs(len(tensor), 8 * max(1, tensor[:1].numel())):
                 checksum = zlib.crc32(
                     tensor[part].contiguous().view(torch.uint8).numpy().data, checksum
@@ -64,3 +72,10 @@ def hold_out(
     is_held = np.zeros(len(index), bool)
     is_held[by_class[np.arange(len(index)) < ends]] = True
     return index[~is_held], index[is_held]
+
+
+def fold_numbers(y: np.ndarray, k: int, random: np.random.Generator) -> np.ndarray:
+    """Each row's fold. The rows are dealt out in turn, class by class."""
+    shuffled, folds = random.permutation(len(y)), np.empty(len(y), np.int64)
+    folds[shuffled[np.argsort(y[shuffled], kind="stable")]] = np.arange(len(y)) % k
+    return folds

@@ -6,6 +6,7 @@ from typing import Any
 
 _CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _FORMULA = re.compile(r"\s*[=+\-@].|[\t\r]", re.DOTALL)
+_NEEDS_QUOTES = re.compile(r'[",\r\n]')
 _SIGNED_NUMBER = re.compile(r"[+-]\d+([.,]\d*)?([eE][+-]?\d+)?")
 
 
@@ -26,6 +27,16 @@ def cell(value: Any) -> Any:
     """A value for a CSV file. Text that a spreadsheet would run gets a leading apostrophe."""
     runs = isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value)
     return f"'{value}" if runs else value
+
+
+def quoted(value: str) -> str:
+    return '"' + value.replace('"', '""') + '"'
+
+
+def csv_cell(value: Any) -> str:
+    """`cell` as it is written. Python's csv module would leave a carriage return unquoted."""
+    spelled = "" if value is None else str(cell(value))
+    return quoted(spelled) if _NEEDS_QUOTES.search(spelled) else spelled
 
 
 def table(rows: Iterable[Sequence[Any]]) -> str:

@@ -1,7 +1,9 @@
 """A trained model with its preprocessing, and the one file that holds both."""
 
 import copy
+import hashlib
 import json
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from os import PathLike
@@ -14,18 +16,20 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from perceptron_torch.data import arrays, sources, tables
-from perceptron_torch.data.categories import Categories
-from perceptron_torch.data.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.raw import Matrix, Raw
+from perceptron_torch.data.readers import arrays, frames
+from perceptron_torch.data.readers.raw import Matrix
+from perceptron_torch.data.reading import Reading
 from perceptron_torch.data.scaling import Scaling
-from perceptron_torch.data.settings import MISSING, Format
+from perceptron_torch.data.schema.categories import Categories
+from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
+from perceptron_torch.data.settings import MISSING
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.layers import Layer, MultiLayerPerceptron, Perceptron, SigmoidPerceptron
 from perceptron_torch.output import files
+from perceptron_torch.saved import in_place
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 2
@@ -60,8 +64,10 @@ class Model:
             Categories.of_array(classes), scaling, scaling.center.clone(), list(MISSING)
         )
         if feature_names is not None:
-            preprocessing.columns = [Column(str(name), NUMBER) for name in feature_names]
-            preprocessing.columns.append(Column("label", LABEL))
+            names, label = [str(name) for name in feature_names], "label"
+            while label in names:
+                label += "_"
+            preprocessing.columns = [*(Column(n, NUMBER) for n in names), Column(label, LABEL)]
             preprocessing.has_header = True
         return cls(layer, preprocessing, temperature)
 
@@ -70,13 +76,21 @@ class Model:
         return self.preprocessing.classes.typed()
 
     @property
+    def row_dtype(self) -> type:
+        """NumPy's type for the rows that the layer takes."""
+        return np.float64 if next(self.layer.parameters()).dtype == torch.float64 else np.float32
+
+    @property
     def kind(self) -> str:
         return next(name for name, kind in KINDS.items() if isinstance(self.layer, kind))
 
     def predict(self, data: Any) -> np.ndarray:
         """Each row's label."""
-        indices = rows.joined(map(class_indices, self.score_slabs(self._slabs(data))))
-        return np.array(self.classes, self.preprocessing.classes.dtype)[indices.numpy()]
+        reading = self._reading(data)
+        indices = self._in_place("classify", reading)
+        if indices is None:
+            indices = rows.joined(map(class_indices, self.score_slabs(self._slabs(reading))))
+        return np.array(self.classes, self.preprocessing.classes.dtype).take(indices.numpy())
 
     def predict_proba(self, data: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes`. The largest is the predicted class's."""
@@ -93,22 +107,20 @@ class Model:
 
     def scores(self, data: Any) -> np.ndarray:
         """(rows, units). With two classes, a positive score means the second."""
-        return torch.cat(list(self.score_slabs(self._slabs(data)))).numpy()
+        reading = self._reading(data)
+        scores = self._in_place("scores", reading)
+        if scores is None:
+            scores = torch.cat(list(self.score_slabs(self._slabs(reading))))
+        return scores.double().numpy()
 
     def transform(self, data: Any) -> Tensor:
         """The rows as `layer` takes them."""
-        return torch.cat([slab.to_dense() for slab in self._slabs(data)])
+        return torch.cat([slab.to_dense() for slab in self._slabs(self._reading(data))])
 
     def encode(self, data: Any) -> np.ndarray:
-        """The rows as an exported graph takes them: categories one-hot, nothing else changed."""
-        parts = []
-        for raw in self._batches(data):
-            if isinstance(raw, Matrix):
-                parts.append(raw.x.to_dense().float())
-            else:
-                values = self.preprocessing.values_of(raw, [])
-                parts.append(self.preprocessing.assemble(values, np.arange(len(raw)), scaled=False))
-        return torch.cat(parts).numpy()
+        """The rows as an exported graph takes them: categories and text encoded, numbers as is."""
+        slabs = self._slabs(self._reading(data), scaled=False)
+        return torch.cat([slab.to_dense().float() for slab in slabs]).numpy()
 
     def score_slabs(
         self, slabs: Iterable[Tensor], device: torch.device | None = None
@@ -125,10 +137,6 @@ class Model:
                     "the scores overflowed: a feature is far outside the training range"
                 )
             yield scores
-
-    def read(self, source: str, format: Format, label: int | str | None = None) -> Iterator[Raw]:
-        """A file's rows in batches."""
-        return sources.read_batches(source, self.preprocessing.request(format, label, True))
 
     def save(self, path: str | PathLike[str]) -> None:
         state = {f"layer.{name}": value for name, value in self.layer.state_dict().items()}
@@ -149,27 +157,41 @@ class Model:
             "preprocessing": self.preprocessing.describe(),
         }
         tensors = {name: value.cpu().contiguous() for name, value in state.items()}
+        description["checksum"] = _checksum(description, tensors)
         files.write(
             Path(path), safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)})
         )
 
-    def _batches(self, data: Any) -> Iterable[Raw]:
+    def _reading(self, data: Any) -> Reading:
         if isinstance(data, str | PathLike):
-            return self.read(str(data), Format())
+            return Reading(self.preprocessing, str(data))
         if isinstance(data, dict) or hasattr(data, "columns"):
-            return [tables.from_frame(data)]
+            return Reading(self.preprocessing, frames.from_frame(data))
         if isinstance(data, Tensor):
             data = data.cpu()
         elif not hasattr(data, "tocsr"):
-            data = np.asarray(data)
-            if data.dtype.kind in "OU" and data.ndim == 2:
-                return [tables.from_array(data, "the data")]
-        return [arrays.matrix_of(data, None, "the data")]
+            array = np.asarray(data)
+            if array.dtype.kind in "OU" and array.ndim == 2:  # As objects, numbers stay numbers.
+                table = frames.from_array(np.asarray(data, object), "the data")
+                return Reading(self.preprocessing, table)
+            data = array
+        return Reading(self.preprocessing, arrays.matrix_of(data, None, "the data"))
 
-    def _slabs(self, data: Any) -> Iterator[Tensor]:
+    def _in_place(self, kernel: str, reading: Reading) -> Tensor | None:
+        """Files never come this way, which spares the command the compiler's start."""
+        given, about = reading.source, self.preprocessing
+        if not (isinstance(given, Matrix) and in_place.serves(self.layer, about, given.x)):
+            return None
+        from perceptron_torch import kernels
+
+        return in_place.apply(getattr(kernels, kernel), self.layer, about, given.x)
+
+    def _slabs(self, reading: Reading, scaled: bool = True) -> Iterator[Tensor]:
         yield torch.empty(0, self.preprocessing.features)  # So that no rows give no predictions.
-        for raw in self._batches(data):
-            yield from self.preprocessing.slabs(raw, [], self.layer.out_features)
+        for raw in reading:
+            yield from reading.slabs(raw, self.layer.out_features, scaled, self.row_dtype)
+        for note in reading.notes:
+            warnings.warn(note, stacklevel=2)
 
 
 def model_path(path: str | PathLike[str]) -> Path:
@@ -186,10 +208,10 @@ def load(path: str | PathLike[str]) -> Model:
         with safe_open(path, "pt") as file:
             description = (file.metadata() or {}).get(_METADATA_KEY)
             if description is None:
-                raise ValueError(f"{path} is a safetensors file, but not a perceptron_torch model")
+                raise ValueError(f"{path} is not a perceptron_torch model, or is damaged")
             tensors = {name: file.get_tensor(name).clone() for name in list(file.keys())}
-    except SafetensorError as error:
-        raise ValueError(f"{path} is truncated, or not a model file ({error})") from None
+    except (SafetensorError, RuntimeError) as error:
+        raise ValueError(f"{path} is damaged, truncated, or not a model file ({error})") from None
     try:
         described = json.loads(description)
         if described["format_version"] <= FORMAT_VERSION:
@@ -198,19 +220,28 @@ def load(path: str | PathLike[str]) -> Model:
         raise ValueError(f"{path} is a damaged model file ({error!r})") from error
     raise ValueError(
         f"{path} has format version {described['format_version']}, newer than the "
-        f"{FORMAT_VERSION} that this release reads; upgrade perceptron_torch"
+        f"{FORMAT_VERSION} that this release reads; upgrade perceptron_torch (or it is damaged)"
     )
+
+
+def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(description).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
 
 
 def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     def under(prefix: str) -> dict[str, Tensor]:
         return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
 
+    checksum = described.pop("checksum", None)
+    if (checksum or described["format_version"] != 1) and checksum != _checksum(described, tensors):
+        raise ValueError("its checksum does not match")
     preprocessing = Preprocessing.restore(described["preprocessing"], under("preprocessing."))
     sizes = {len(tensor) for tensor in preprocessing.tensors().values()}
-    if sizes != {
-        sum(len(c.feature_names) for c in preprocessing.columns) or preprocessing.features
-    }:
+    if sizes != {sum(c.width for c in preprocessing.columns) or preprocessing.features}:
         raise ValueError("its columns and its scaling differ in number")
     layer = KINDS[described["kind"]](
         in_features=preprocessing.features,

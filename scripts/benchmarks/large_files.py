@@ -10,7 +10,8 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 import pandas as pd
-import polars as pl
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
 
 from benchmarks.measuring import Bench, Rows, Seconds, Workload, megabytes, times
 from perceptron_torch.data.dataset import load_dataset
@@ -29,7 +30,8 @@ def csv(bench: Bench) -> Rows:
         x, y, _, _ = Workload(rows, 50, 3, 1, dtype="float64").make(bench.scale)
         with TemporaryDirectory() as folder:
             path = f"{folder}/rows.csv"
-            pl.DataFrame(x.round(6)).with_columns(label=y).write_csv(path)
+            columns = {f"x{place}": column for place, column in enumerate(x.round(6).T)}
+            arrow_csv.write_csv(pa.table(columns | {"label": y}), path)
             we, they = bench.time(
                 partial(load_dataset, DataSettings(source=path)), partial(pd.read_csv, path)
             )

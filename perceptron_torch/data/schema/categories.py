@@ -1,14 +1,17 @@
 """Text values as category or class numbers, however they are spelled."""
 
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal, InvalidOperation
 from typing import Any, Self
 
 import numpy as np
 
-from perceptron_torch.data import numbers
+from perceptron_torch.data.schema import numbers
 
 UNSEEN, ABSENT = -1, -2
 
@@ -55,27 +58,36 @@ class Categories:
     def key(self, value: str) -> tuple[Any, ...]:
         """Equal for spellings of one value (1, +1 and 1.0), and sorting numbers as numbers."""
         if numbers.any_number(value) is not None:
-            try:
+            with suppress(InvalidOperation):
                 number = Decimal(value if numbers.is_ambiguous(value) else value.replace(",", "."))
-                # 1.1 and 1.10 may well be two sections of a catalogue.
-                return 0, number, 0 if number == number.to_integral_value() else len(value)
-            except InvalidOperation:
-                pass
+                # 1.1 and 1.10, or 7 and 007, may well be two entries of a catalogue.
+                decimals = 0 if number == number.to_integral_value() else number.as_tuple().exponent
+                zeros = re.match(r"[+-]?(0*)\d", value)
+                return 0, number, -int(decimals), len(zeros[1]) if zeros else 0
         value = unicodedata.normalize("NFKC", " ".join(value.split()))
         return 1, value if self.match_case else value.casefold()
 
-    def encode(self, column: Any, missing: Sequence[str]) -> np.ndarray:
-        """Each row's place among the values, or `UNSEEN` or `ABSENT`."""
-        codes, cells = numbers.distinct(column)
-        places, absent = (
-            {self.key(v): i for i, v in enumerate(self.values)},
-            numbers.missing_keys(missing),
-        )
-        found = [
-            ABSENT if cell.casefold() in absent else places.get(self.key(cell), UNSEEN)
-            for cell in cells.to_pylist()
-        ]
-        return np.array(found, np.int32)[codes]
+    def places(self, cells: Sequence[str], missing: Sequence[str]) -> np.ndarray:
+        """Each cell's place among the values, or `UNSEEN` or `ABSENT`."""
+        spelled = {value: place for place, value in enumerate(self.values)}
+        if all(cell in spelled for cell in cells):
+            return np.array([spelled[cell] for cell in cells], np.int32)
+        keyed = {self.key(value): place for value, place in spelled.items()}
+        loose = {self._loose_key(value): place for value, place in spelled.items()}
+        sharers, is_missing = Counter(map(self._loose_key, self.values)), _missing_test(missing)
+
+        def place(cell: str) -> int:
+            if cell in spelled or is_missing(cell):
+                return spelled.get(cell, ABSENT)
+            alike = self._loose_key(cell)
+            return keyed.get(self.key(cell), loose[alike] if sharers[alike] == 1 else UNSEEN)
+
+        return np.array(list(map(place, cells)), np.int32)
+
+    def _loose_key(self, value: str) -> tuple[Any, ...]:
+        """What survives a spreadsheet or a data frame: 007 becomes 7, and true becomes 1."""
+        truth = numbers.TRUTH_VALUES.get(value.lower())
+        return self.key(value.strip("'") if truth is None else str(truth))[:2]
 
     def typed(self) -> list[Any]:
         """The values as numbers or booleans, where that changes no spelling."""
@@ -94,11 +106,18 @@ class Categories:
         return self.values
 
 
-def count_spellings(codes: np.ndarray, cells: Any, missing: Sequence[str]) -> dict[str, int]:
+def count_spellings(codes: np.ndarray, cells: list[str], missing: Sequence[str]) -> dict[str, int]:
     """How often each of `numbers.distinct`'s cells occurs among `codes`, missing ones apart."""
-    absent = numbers.missing_keys(missing)
-    pairs = zip(cells.to_pylist(), np.bincount(codes, minlength=len(cells)).tolist(), strict=True)
-    return {cell: count for cell, count in pairs if count and cell.casefold() not in absent}
+    is_missing = _missing_test(missing)
+    pairs = zip(cells, np.bincount(codes, minlength=len(cells)).tolist(), strict=True)
+    return {cell: count for cell, count in pairs if count and not is_missing(cell)}
+
+
+def _missing_test(missing: Sequence[str]) -> Callable[[str], bool]:
+    words, codes = numbers.missing_keys(missing), numbers.missing_numbers(missing)
+    return lambda cell: (
+        cell.casefold() in words or bool(codes and numbers.any_number(cell) in codes)
+    )
 
 
 def _require_clear_case(spellings: list[str], where: str) -> None:

@@ -1,21 +1,22 @@
-"""Which reader a source needs."""
+"""From files to cells or arrays. This module picks the reader that a source needs."""
 
 import errno
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 
-from perceptron_torch.data import arrays, builtin, delimited, svmlight, tables
-from perceptron_torch.data.raw import Matrix, Raw, Request, Table
+from perceptron_torch.data.readers import arrays, builtin, delimited, frames, svmlight, workbook
+from perceptron_torch.data.readers.raw import Matrix, Raw, Request, stacked
 
 _READERS: dict[str, Callable[[Path, Request], Iterator[Raw]]] = {
-    ".xlsx": tables.read_xlsx,
-    ".xlsm": tables.read_xlsx,
-    ".parquet": tables.read_parquet,
-    ".pq": tables.read_parquet,
+    ".xlsx": workbook.read,
+    ".xlsm": workbook.read,
+    ".parquet": frames.read_parquet,
+    ".pq": frames.read_parquet,
     ".npy": arrays.read_npy,
     ".npz": arrays.read_npz,
     ".safetensors": arrays.read_safetensors,
@@ -44,14 +45,15 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
                     f"{path} is a folder without IDX files such as train-images-idx3-ubyte"
                 )
             yield matrix
+        elif not path.is_file():
+            raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it")
         elif path.suffix.lower() in _READERS:
             yield from _READERS[path.suffix.lower()](path, request)
         elif path.suffix.lower() in (".xls", ".ods", ".zip", ".json", ".jsonl", ".pt", ".pkl"):
             raise ValueError(f"{path}: {path.suffix} files are not read; save it as .csv or .xlsx")
         else:
-            yield from (svmlight if svmlight.recognises(path, request) else delimited).read(
-                path, request
-            )
+            reader = svmlight if svmlight.recognises(path, request) else delimited
+            yield from reader.read(path, request)
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {request.format.encoding or 'UTF-8'} text; save it as CSV UTF-8, or "
@@ -63,18 +65,22 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 
-def read(source: str, request: Request) -> Raw:
-    first, *rest = read_batches(source, request)
-    if rest:
-        assert isinstance(first, Table)
-        pieces = zip(first.columns, *(table.columns for table in rest), strict=True)  # type: ignore[union-attr]
-        first = replace(
-            first,
-            columns=[pa.chunked_array([c for p in piece for c in p.chunks]) for piece in pieces],
-        )
-    if len(first) == 0:
+def joined(batches: Iterable[Raw], source: str) -> Raw:
+    parts: list[Any] = [batch for batch in batches if len(batch)]
+    if not parts:
         raise ValueError(f"{source} has no rows")
-    return first
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], Matrix):
+        x = stacked([part.x for part in parts])
+        return replace(
+            parts[-1], x=x, labels=pa.chunked_array([p.labels for p in parts]), first_row=0
+        )
+    if any(part.names != parts[0].names for part in parts):
+        raise ValueError(f"{source} has a column of lists that differ in length")
+    pieces = zip(*(part.columns for part in parts), strict=True)
+    chunks = ([c for piece in column for c in pa.chunked_array(piece).chunks] for column in pieces)
+    return replace(parts[0], columns=list(map(pa.chunked_array, chunks)))
 
 
 def own_test_set(source: str) -> Matrix | None:

@@ -7,10 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from scipy import sparse
 
-from perceptron_torch.data.delimited import BLOCK_BYTES, open_text
-from perceptron_torch.data.raw import Matrix, Request
+from perceptron_torch.data.readers.lines import open_lines
+from perceptron_torch.data.readers.raw import Matrix, Request
 from perceptron_torch.inputs.limits import MAX_FEATURES
 from perceptron_torch.inputs.rows import as_rows
 
@@ -18,20 +17,22 @@ _LINE = re.compile(r"\s*[+-]?[\d.][\d.eE+-]*(\s+qid:\d+)?(\s+\d+:[^\s:,;]+)+\s*"
 
 
 def recognises(path: Path, request: Request) -> bool:
-    with open_text(path, request.format.encoding) as file:
-        lines = (line.partition("#")[0] for line in file.readlines(1 << 16))
+    with open_lines(path, request.format.encoding) as file:
+        lines = (line.partition("#")[0] for line in file.read(1 << 16).splitlines())
         first = next((line for line in lines if len(line.split()) > 1), "")
     return request.format.delimiter is None and _LINE.fullmatch(first) is not None
 
 
 def read(path: Path, request: Request) -> Iterator[Matrix]:
     blocks = _blocks(path, request)
-    if not request.in_batches:
-        matrices, labels = zip(*blocks, strict=True)
+    if request.features is None:  # Training must see every line to know the width.
+        from scipy import sparse
+
+        matrices, parts = zip(*blocks, strict=True)
         width = max(x.shape[1] for x in matrices)
         for x in matrices:
             x.resize(x.shape[0], width)
-        blocks = iter([(sparse.vstack(matrices, "csr"), [y for part in labels for y in part])])
+        blocks = iter([(sparse.vstack(matrices, "csr"), [y for part in parts for y in part])])
 
     first_row = 0
     for x, spelled in blocks:
@@ -44,15 +45,15 @@ def read(path: Path, request: Request) -> Iterator[Matrix]:
             if x.shape[1] > request.features:
                 notes.append(f"ignored features past the {request.features:,} seen in training")
             x.resize(x.shape[0], request.features)
-        options: dict[str, Any] = {"first_index": first, "first_row": first_row, "notes": notes}
-        yield Matrix(as_rows(x), pa.array(spelled, pa.string()), str(path), **options)
+        labels = pa.array(spelled, pa.string())
+        yield Matrix(as_rows(x), labels, str(path), None, first, first_row=first_row, notes=notes)
         first_row += x.shape[0]
 
 
 def _blocks(path: Path, request: Request) -> Iterator[tuple[Any, list[str]]]:
     above = 0
-    with open_text(path, request.format.encoding) as file:
-        while lines := file.readlines(BLOCK_BYTES):
+    with open_lines(path, request.format.encoding) as file:
+        while lines := file.read().splitlines():
             try:
                 x = _parse(lines)
             except ValueError as error:
@@ -67,7 +68,9 @@ def _parse(lines: list[str]) -> Any:
 
     too_wide = ValueError(f"a feature's index is past the limit of {MAX_FEATURES:,}")
     try:
-        x, _ = load_svmlight_file(io.BytesIO("".join(lines).encode()), zero_based=True, dtype="f4")
+        x, _ = load_svmlight_file(
+            io.BytesIO("\n".join(lines).encode()), zero_based=True, dtype="f4"
+        )
     except OverflowError:
         raise too_wide from None
     if x.shape[1] > MAX_FEATURES:

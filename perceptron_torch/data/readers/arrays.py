@@ -14,13 +14,13 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from perceptron_torch.data.raw import Matrix, Request
+from perceptron_torch.data.readers.raw import Matrix, Request
+from perceptron_torch.inputs.limits import require_modest_expansion
 from perceptron_torch.inputs.rows import as_rows
 from perceptron_torch.output import text
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LABEL_NAMES = {"y", "label", "labels", "target", "targets"}
-_DEFLATE_RATIO = 1032  # No deflated file grows by more.
 
 
 def matrix_of(features: Any, labels: Any, source: str) -> Matrix:
@@ -49,7 +49,8 @@ def read_npy(path: Path, request: Request) -> Iterator[Matrix]:
     labels, column = None, None
     if isinstance(label, str):
         labels = _mapped(Path(label).expanduser())
-    elif array.ndim == 2 and array.shape[1] != request.features:
+    elif request.cuts_label and array.ndim == 2 and array.shape[1] != request.features:
+        label = request.label_column if label is None else label
         column = -1 if label is None else label
         if column not in (0, -1, array.shape[1] - 1):
             raise ValueError(f"{path}: the label column of a .npy file must be its first or last")
@@ -71,17 +72,10 @@ def _mapped(path: Path) -> np.ndarray:
 def read_npz(path: Path, request: Request) -> Iterator[Matrix]:
     try:
         with ZipFile(path) as archive:
-            for member in archive.namelist():
-                with archive.open(member) as file:
-                    version = np.lib.format.read_magic(file)
-                    read_header = getattr(
-                        np.lib.format, f"read_array_header_{min(version[0], 2)}_0"
-                    )
-                    shape, _, dtype = read_header(file)
-                _require_room(path, math.prod(shape) * dtype.itemsize, _DEFLATE_RATIO)
+            require_modest_expansion(path, sum(member.file_size for member in archive.infolist()))
         with np.load(path) as stored:
             arrays = dict(stored)
-    except (BadZipFile, ValueError) as error:
+    except (BadZipFile, ValueError, MemoryError) as error:
         raise ValueError(f"{path} is not a readable .npz file: {error}") from None
     yield _from_named(arrays, request, str(path))
 
@@ -127,8 +121,7 @@ def read_idx(folder: Path, *prefixes: str) -> Matrix | None:
 
 
 def _idx_array(path: Path) -> np.ndarray:
-    is_zipped = path.suffix == ".gz"
-    with gzip.open(path) if is_zipped else open(path, "rb") as file:
+    with gzip.open(path) if path.suffix == ".gz" else open(path, "rb") as file:
         try:
             zero, kind, dimensions = struct.unpack(">HBB", file.read(4))
             shape = struct.unpack(f">{dimensions}I", file.read(4 * dimensions))
@@ -137,13 +130,8 @@ def _idx_array(path: Path) -> np.ndarray:
         if zero != 0 or kind not in _IDX_TYPES:
             raise ValueError(f"{path} is not an IDX file")
         size = math.prod(shape) * np.dtype(_IDX_TYPES[kind]).itemsize
-        _require_room(path, size, _DEFLATE_RATIO if is_zipped else 1)
+        require_modest_expansion(path, size)
         data = file.read(size + 1)
     if len(data) != size:
         raise ValueError(f"{path} does not hold the {size:,} bytes that its header claims")
     return np.frombuffer(data, _IDX_TYPES[kind]).reshape(shape)
-
-
-def _require_room(path: Path, claimed: int, growth: int) -> None:
-    if claimed > path.stat().st_size * growth:
-        raise ValueError(f"{path} claims {claimed:,} bytes, more than a file of its size can hold")

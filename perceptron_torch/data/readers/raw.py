@@ -1,15 +1,20 @@
 """What the readers return: rows as the file has them, before any preprocessing."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
+import torch
 from torch import Tensor
 
 from perceptron_torch.data.settings import MISSING, Format
+from perceptron_torch.inputs import rows
 from perceptron_torch.output import text
+
+if TYPE_CHECKING:
+    from perceptron_torch.data.schema.matching import Matcher
 
 
 @dataclass
@@ -19,11 +24,12 @@ class Request:
     format: Format = field(default_factory=Format)
     label: int | str | None = None
     missing: Sequence[str] = MISSING
-    in_batches: bool = False
     # What a trained model knows of its files:
-    is_header: Callable[[list[str]], bool | None] = lambda row: None
+    expected: "Matcher | None" = None
     features: int | None = None
     first_index: int | None = None
+    label_column: int | None = None
+    cuts_label: bool = True  # False where the model finds its label among an array's columns.
 
 
 @dataclass
@@ -33,7 +39,7 @@ class Table:
     columns: list[Any]  # Arrow arrays
     names: list[str] | None
     source: str
-    decimal: str | None = None
+    delimiter: str | None = None
     first_row: int = 0  # Of the file's rows, where this is one batch of them.
     notes: list[str] = field(default_factory=list)
 
@@ -48,7 +54,7 @@ class Table:
         name = f"column {self.names[position]!r}" if self.names else self.title(position)
         return f"{self.source}: {name}, data row {self.first_row + row + 1:,}"
 
-    def find_all(self, wanted: Sequence[str | None]) -> list[int | None]:
+    def find_all(self, wanted: Sequence[str]) -> list[int | None]:
         """The column of each name; failing that, of that name in another letter case."""
         exact, loose = defaultdict(list), defaultdict(list)
         for position in range(len(self.names or [])):
@@ -57,12 +63,8 @@ class Table:
         found: list[int | None] = []
         for name in wanted:
             # A column that is itself wanted cannot stand in for another: X is not x.
-            matches = (
-                []
-                if name is None
-                else exact[name]
-                or [at for at in loose[name_key(name)] if self.title(at) not in wanted]
-            )
+            alike = (at for at in loose[name_key(name)] if self.title(at) not in wanted)
+            matches = exact[name] or list(alike)
             if len(matches) > 1:
                 raise ValueError(f"{self.source} has {len(matches)} columns named {name!r}")
             found.append(matches[0] if matches else None)
@@ -77,10 +79,6 @@ class Table:
             known = text.listed(self.names, 20) if self.names else f"0 to {len(self.columns) - 1}"
             raise ValueError(f"{setting}: {self.source} has no column {column!r}; it has {known}")
         return position
-
-    def part(self, rows: slice) -> "Table":
-        columns = [column[rows] for column in self.columns]
-        return replace(self, columns=columns, first_row=self.first_row + rows.start)
 
 
 @dataclass
@@ -100,9 +98,27 @@ class Matrix:
     def __len__(self) -> int:
         return self.x.shape[0]
 
+    def require_usable(self, features: int) -> None:
+        try:
+            if self.x.shape[1] != features:
+                raise ValueError(f"it has {self.x.shape[1]:,} features; the model has {features:,}")
+            rows.require_finite(self.x, first_row=self.first_row)
+        except ValueError as error:
+            raise ValueError(f"{self.source}: {error}") from None
+
 
 Raw = Table | Matrix
 
 
 def name_key(name: str) -> str:
     return " ".join(name.split()).casefold()
+
+
+def stacked(slabs: list[Tensor]) -> Tensor:
+    """`torch.cat`, which torch does not offer for sparse rows."""
+    if not slabs[0].is_sparse_csr:
+        return torch.cat(slabs)
+    lengths = torch.cat([torch.zeros(1).long(), *(slab.crow_indices().diff() for slab in slabs)])
+    columns = torch.cat([slab.col_indices() for slab in slabs]).long()
+    values = torch.cat([slab.values() for slab in slabs])
+    return rows.csr(lengths.cumsum(0), columns, values, (len(lengths) - 1, slabs[0].shape[1]))

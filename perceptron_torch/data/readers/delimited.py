@@ -1,0 +1,124 @@
+"""Delimited text of any size. Arrow splits it into cells, and every cell stays text."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.csv as arrow_csv
+
+from perceptron_torch.data.readers import quotes
+from perceptron_torch.data.readers.layout import SAMPLE_ROWS, at_ends, find_layout
+from perceptron_torch.data.readers.lines import Lines, count_lines, open_lines
+from perceptron_torch.data.readers.raw import Request, Table
+from perceptron_torch.data.schema.numbers import any_number
+from perceptron_torch.inputs.limits import require_table_width
+
+BLANKS = " "
+_NO_DELIMITER = "\x1f"
+_DELIMITERS = ";", "\t", ",", "|"  # A tie goes to the earlier one: commas also mark decimals.
+
+
+def read(path: Path, request: Request) -> Iterator[Table]:
+    with open_lines(path, request.format.encoding) as lines:
+        text = lines.read(4_000_000).removeprefix("\ufeff")
+        text += lines.read(0)  # A very wide header still needs a row below it.
+        if "\0" in text:
+            raise ValueError(f"{path} is not a text file, and its ending names no other format")
+        delimiter = request.format.delimiter or _likeliest_delimiter(text, request, path)
+        delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter, delimiter)
+        if len(delimiter) != 1:
+            raise ValueError(f"data.delimiter must be one character, not {delimiter!r}")
+
+        text = _standardized(text, delimiter, lines)
+        sample = _first_rows(text, delimiter, SAMPLE_ROWS, path)
+        layout = find_layout(list(sample.values()), request, str(path))
+        text, first_row = text[[*sample, len(text)][layout.first_data_row] :], 0
+        while text:
+            # Each column has a cost for each block, so wide tables take longer blocks.
+            while len(text) < 1024 * layout.width and (more := lines.read()):
+                text += _standardized(more, delimiter, lines)
+            columns = _body(text, delimiter, layout.width, lines)
+            table = layout.table(columns, first_row, delimiter)
+            yield table
+            first_row += len(table)
+            text = _standardized(lines.read(), delimiter, lines)
+
+
+def _standardized(text: str, delimiter: str, lines: Lines | None = None) -> str:
+    if delimiter == BLANKS:
+        text = "".join(" ".join(line.split()) + "\n" for line in text.splitlines())
+    return quotes.standardize(text, delimiter, lines)
+
+
+def _cells(text: str, delimiter: str, width: int, on_other_width: Any = None) -> list[Any]:
+    names, content = list(map(str, range(width))), text.encode()
+    return arrow_csv.read_csv(
+        pa.py_buffer(content),
+        arrow_csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
+        arrow_csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_other_width
+        ),
+        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+    ).columns
+
+
+def _body(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
+    ragged = []
+
+    def on_other_width(row: Any) -> str:
+        if not row.text.strip(f" \t{delimiter}"):
+            return "skip"
+        ragged.append(row)
+        return "error"
+
+    try:
+        return _cells(text, delimiter, width, on_other_width)
+    except pa.ArrowInvalid:
+        if not ragged:
+            raise
+    found = re.search(rf"(?<![^\r\n]){re.escape(ragged[0].text)}[\r\n]", text)
+    line = lines.count - count_lines(text[found.start() if found else 0 :]) + 1
+    raise ValueError(
+        f"{lines.path}: line {line:,} has {ragged[0].actual_columns} cells, but the other rows "
+        f"have {width} (split at {delimiter!r})"
+    )
+
+
+def _first_rows(text: str, delimiter: str, most: int, path: Path) -> dict[int, list[str]]:
+    """Each row's place in `text`, and its trimmed cells. Arrow takes one width at a time."""
+    quoted = rf"(?<![^{re.escape(delimiter)}\r\n]){quotes.QUOTED}"
+    records = re.finditer(rf'(?:[^"\r\n]++|{quoted}|")++', text)
+    by_width = defaultdict(list)
+    for record in islice((record for record in records if record[0].strip(" ")), most):
+        by_width[re.sub(quoted, "", record[0]).count(delimiter) + 1].append(record)
+    rows = {}
+    for width, group in by_width.items():
+        require_table_width(path, width)
+        columns = _cells("".join(record[0] + "\n" for record in group), delimiter, width)
+        for record, *cells in zip(group, *(column.to_pylist() for column in columns), strict=True):
+            rows[record.start()] = [cell.strip() for cell in cells]
+    return dict(sorted(rows.items()))
+
+
+def _likeliest_delimiter(text: str, request: Request, path: Path) -> str:
+    """The one that gives rows of one width, the most numbers, and the columns that are expected."""
+    text = "".join(line[0] for line in islice(re.finditer(r"[^\r\n]+[\r\n]", text), 100))
+    samples, merits, expected = {}, {}, request.expected
+    for delimiter in *_DELIMITERS, BLANKS:
+        found = _first_rows(_standardized(text, delimiter), delimiter, 100, path)
+        samples[delimiter] = rows = [row for row in found.values() if any(row)] or [[""]]
+        widths = Counter(map(len, rows))
+        width = max(widths, key=lambda width: (widths[width], width))
+        cells = [cell for row in rows[-12:] for cell in at_ends(row) if cell]
+        numeric = sum(any_number(cell) is not None for cell in cells) / max(1, len(cells))
+        known = expected.merit(rows, width, delimiter) if expected else 0
+        merits[delimiter] = 0 if width == 1 else widths[width] / len(rows) + numeric + known
+    best = max(_DELIMITERS, key=merits.__getitem__)
+    # Blanks also occur inside cells, so they must do clearly better, except than uneven tabs.
+    is_uneven = best == "\t" and len(set(map(len, samples[best]))) > 1
+    best = BLANKS if merits[BLANKS] > merits[best] + (0 if is_uneven else 0.45) else best
+    return _NO_DELIMITER if expected and expected.is_one_column(samples[best]) else best

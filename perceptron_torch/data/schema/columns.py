@@ -1,0 +1,61 @@
+"""What the model knows of one column of its training table."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from perceptron_torch.data.schema import numbers
+from perceptron_torch.data.schema.categories import Categories
+from perceptron_torch.data.schema.words import WORD, Vocabulary
+
+NUMBER, CATEGORY, TEXT, LABEL = "number", "category", "text", "label"
+DROPPED, EMPTY, CONSTANT, DATE, IDENTIFIER = "dropped", "empty", "constant", "date", "identifier"
+
+
+@dataclass
+class Column:
+    name: str
+    role: str  # NUMBER, CATEGORY, TEXT, LABEL, or the reason for leaving the column out.
+    categories: Categories | None = None
+    vocabulary: Vocabulary | None = None
+    decimal: str = "."
+    marks: str = ""  # Which of "." and "," its numbers were written with.
+
+    @classmethod
+    def restore(cls, described: dict[str, Any]) -> Self:
+        kinds = {"categories": Categories, "vocabulary": Vocabulary}
+        parts = {key: kind(**described[key]) for key, kind in kinds.items() if described.get(key)}
+        return cls(**described | parts)
+
+    @property
+    def is_feature(self) -> bool:
+        return self.role in (NUMBER, CATEGORY, TEXT)
+
+    @property
+    def width(self) -> int:
+        if self.vocabulary:
+            return sum(map(len, self.vocabulary.terms.values()))
+        return len(self.categories.values) if self.categories else int(self.is_feature)
+
+    def features(self) -> Iterator[tuple[str, str]]:
+        """The name and kind of each feature. In a piece of a word, _ marks the word's edge."""
+        if self.role == NUMBER:
+            yield self.name, NUMBER
+        for value in self.categories.values if self.categories else []:
+            yield f"{self.name}={value}", CATEGORY
+        for kind, terms in self.vocabulary.terms.items() if self.vocabulary else []:
+            for term in terms:
+                shown = term if kind == WORD else f"[{term.replace(' ', '_')}]"
+                yield f"{self.name}: {shown}", kind
+
+    def familiar_marks(self, delimiter: str | None) -> set[str]:
+        """The marks that need no proof. Semicolons hint at a land where 1.234 is a thousand."""
+        return {*self.marks, *("." if self.decimal == "." and delimiter != ";" else "")}
+
+    def encode_text(self, cells: Any, missing: list[str]) -> Any:
+        assert self.vocabulary is not None
+        (codes, texts), absent = numbers.distinct(cells), numbers.missing_keys(missing)
+        texts = ["" if text.casefold() in absent else text for text in texts]
+        return self.vocabulary.encode(texts)[np.asarray(codes)]

@@ -1,0 +1,197 @@
+"""What to do with each column of a table, decided from its training rows."""
+
+import re
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from perceptron_torch.data.readers.raw import Table
+from perceptron_torch.data.schema import columns, numbers
+from perceptron_torch.data.schema.categories import Categories, count_spellings
+from perceptron_torch.data.schema.columns import CATEGORY, IDENTIFIER, LABEL, NUMBER, TEXT, Column
+from perceptron_torch.data.schema.words import Vocabulary, are_sentences
+from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.inputs.limits import MAX_TERMS
+from perceptron_torch.output import text
+
+MAX_CATEGORIES = 256
+
+_ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|unnamed: 0|row([ _]?(no|number))?)|.*[a-z]I[Dd]")
+_MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_DATE = re.compile(
+    rf"(\d{{1,4}}([-/.])\d{{1,2}}\2\d{{1,4}}|\d{{1,2}}[ -]{_MONTH}[ -]\d{{2,4}}"
+    rf"|{_MONTH} \d{{1,2}},? \d{{4}})([ T]\d{{1,2}}:.*)?",
+    re.IGNORECASE,
+)
+
+
+@dataclass
+class FittedColumn:
+    column: Column
+    values: Any = None  # Of all rows: numbers, category numbers, or sparse rows for text.
+    gaps: int = 0
+    mean: float = 0.0
+    deviation: float = 1.0
+    remark: str = ""
+
+
+@dataclass
+class ColumnFitter:
+    table: Table
+    train: np.ndarray
+    settings: DataSettings
+    roles: dict[int, str]  # Those that the user chose.
+
+    def fit(self) -> list[FittedColumn]:
+        cells, positions = self.table.columns, range(len(self.table.columns))
+        self._shares = {at: self._number_share(cells[at]) for at in positions}
+        numeric = [at for at in positions if self._shares[at] > 0.5 and at not in self.roles]
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            proofs = pool.map(numbers.proven_mark, (cells[at] for at in numeric))
+            self._proofs = {at: mark for at, mark in zip(numeric, proofs, strict=True) if mark}
+            self._proven = set(self._proofs.values())
+            fitted = list(pool.map(self._fit_column, positions))
+        texts = [at for at in positions if fitted[at].column.role == TEXT]
+        for at in texts:
+            column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
+            seen = [sentences[code] for code in codes[self.train]]
+            column.vocabulary = Vocabulary.fit(seen, MAX_TERMS // len(texts))
+            fitted[at].values = column.encode_text(cells[at], self.settings.missing)
+        return fitted
+
+    def _number_share(self, cells: Any) -> float:
+        """In a sample. It is 0 only for a column of many words, which need not be parsed."""
+        sample = [cells[row].as_py() for row in range(0, len(cells), 1 + len(cells) // 32)]
+        spelled = {str(cell).strip().casefold() for cell in sample if cell is not None}
+        spelled -= numbers.missing_keys(self.settings.missing, among_numbers=True)
+        count = sum(numbers.any_number(cell) is not None for cell in spelled)
+        return max(count / len(spelled), 0.01 * (len(spelled) < 8)) if spelled else 1
+
+    def _fit_column(self, position: int) -> FittedColumn:
+        cells, name = self.table.columns[position], self.table.title(position)
+        if position in self.roles:
+            role = self.roles[position]
+            is_category = role == CATEGORY
+            return self._fit_words(position) if is_category else FittedColumn(Column(name, role))
+        if pa.types.is_temporal(cells.type):
+            return FittedColumn(Column(name, columns.DATE))
+        if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
+            return FittedColumn(Column(name, IDENTIFIER))
+        if pa.types.is_boolean(cells.type) or not self._shares[position]:
+            return self._fit_words(position)
+
+        proof = self._proofs.get(position) or (min(self._proven) if len(self._proven) == 1 else "")
+        decimal = self.settings.decimal or proof
+        column = Column(name, NUMBER, decimal=decimal or ".")
+        values, strays = numbers.parse(cells, column.decimal, self.settings.missing)
+        if len(strays) and (fitted := self._fit_mixed(position, values, strays)):
+            return fitted
+        if not decimal:
+            familiar = column.familiar_marks(self.table.delimiter)
+            numbers.require_clear(self.table, position, set(numbers.MARKS) - familiar)
+        numbers.require_numbers(self.table, position, values, strays)
+        written = numbers.marks_in(cells) if numbers.is_text(cells) else ""
+        column.marks = "".join(sorted({*written, *(self.settings.decimal or "")}))
+        return self._fit_numbers(position, column, values)
+
+    def _fit_mixed(self, position: int, values: Any, strays: np.ndarray) -> FittedColumn | None:
+        """A column whose words belong there, as in 2, 3, 4, "more"; `None` if they are strays."""
+        codes, cells = numbers.distinct(self.table.columns[position].take(strays))
+        is_word = np.array([numbers.any_number(cell) is None for cell in cells])
+        present, word_rows = values[~np.isnan(values)], is_word[codes].sum()
+        share, has_many_words = word_rows / (len(strays) + len(present)), is_word.sum() > 20
+        has_few_numbers = len(np.unique(present)) + (~is_word).sum() <= 10
+        if share > 0.9 or (share > 0.5 and (has_few_numbers or has_many_words)):
+            return self._fit_words(position)
+        is_scale = has_few_numbers and share > 0.05 and word_rows > 4
+        has_codes = has_many_words and share > 0.1 and any(cell[0].isalpha() for cell in cells)
+        if not (is_scale or has_codes):
+            return None
+        fitted, word = self._fit_words(position), cells[int(is_word.argmax())]
+        fitted.remark = f"is mostly numbers, but not read as numbers because of {word[:40]!r}"
+        return fitted if is_scale or fitted.column.role == IDENTIFIER else None
+
+    def _fit_words(self, position: int) -> FittedColumn:
+        table, train, settings = self.table, self.train, self.settings
+        name, is_chosen = table.title(position), position in self.roles
+        codes, cells = numbers.distinct(table.columns[position])
+        spellings = count_spellings(codes[train], cells, settings.missing)
+        if not is_chosen:
+            counts = np.bincount(codes[train], minlength=len(cells))[:100]
+            dates = [_DATE.fullmatch(cell) is not None for cell in cells[:100]]
+            if 2 * counts[dates].sum() > counts.sum() or sum(dates) > 0.8 * len(dates):
+                return FittedColumn(Column(name, columns.DATE))
+            is_varied = len(spellings) > min(MAX_CATEGORIES, sum(spellings.values()) / 2)
+            if settings.text is None and is_varied and are_sentences(list(spellings)):
+                return FittedColumn(Column(name, TEXT))
+            if len(np.unique(codes[train])) > max(10, len(train) / 2):
+                return FittedColumn(Column(name, IDENTIFIER))
+        most = None if is_chosen else MAX_CATEGORIES
+        categories = Categories.fit(spellings, settings.match_case, f"{table.source}: {name}", most)
+        places = categories.places(cells, settings.missing)[codes]
+        if len(categories.values) == 0 or (len(categories.values) == 1 and not places[train].any()):
+            role = columns.CONSTANT if categories.values else columns.EMPTY
+            return FittedColumn(Column(name, role))
+        if 2 * (places[train] >= 0).sum() < sum(spellings.values()):  # Most values are too rare.
+            return FittedColumn(Column(name, IDENTIFIER))
+        return FittedColumn(Column(name, CATEGORY, categories), places, int((places < 0).sum()))
+
+    def _fit_numbers(self, position: int, column: Column, values: np.ndarray) -> FittedColumn:
+        seen, gaps = values.take(self.train, mode="clip"), np.count_nonzero(np.isnan(values))
+        seen = seen[~np.isnan(seen)] if gaps else seen
+        if len(seen) == 0 or (seen[0] == seen[-1] and (seen == seen[0]).all()):
+            return FittedColumn(
+                Column(column.name, columns.CONSTANT if len(seen) else columns.EMPTY)
+            )
+        if len(seen) > 10 and len(self.table.columns) > 2 and self._numbers_rows(position, values):
+            return FittedColumn(Column(column.name, IDENTIFIER))
+        with np.errstate(all="ignore"):
+            mean = seen.mean()
+            seen -= mean
+            deviation = np.sqrt(np.einsum("i,i", seen, seen) / len(seen))
+        if not np.isfinite(deviation):
+            raise ValueError(f"{self.table.source}: the values of {column.name} overflow")
+        return FittedColumn(column, values, int(gaps), mean, deviation or 1.0)
+
+    def _numbers_rows(self, position: int, values: np.ndarray) -> bool:
+        """In a file sorted by class, a row number would give the label away."""
+        name = self.table.names[position] if self.table.names else None
+        is_named_so = name is not None and (_ID_NAME.fullmatch(name) or (position, name) == (0, ""))
+        if not (is_named_so or position == 0):
+            return False
+        values = values[~np.isnan(values)]
+        if (values % 1).any() or len(np.unique(values)) <= 0.9 * len(values):
+            return False
+        are_years = values.min() >= 1500 and values.max() <= 2200
+        return bool(is_named_so or (np.ptp(values) < 1.5 * len(values) and not are_years))
+
+
+def summarize(fitted: list[FittedColumn], settings: DataSettings) -> list[str]:
+    """What was done with each kind of column."""
+    by_role: dict[str, list[str]] = {}
+    for column in (each.column for each in fitted if each.column.role != LABEL):
+        count = f" ({column.width:,})" if column.role in (CATEGORY, TEXT) else ""
+        by_role.setdefault(column.role, []).append(column.name + count)
+    headings = {
+        NUMBER: "numbers, standardised" if settings.standardize else "numbers",
+        CATEGORY: "categories, a feature for each value",
+        TEXT: "text, a feature for each word, pair of words and piece of a word",
+        IDENTIFIER: "left out as identifier (see data.text and data.categorical)",
+        columns.DROPPED: "dropped as asked",
+    }
+    notes = [
+        f"{headings.get(role, f'left out as {role}')}: {text.listed(names)}"
+        for role, names in by_role.items()
+    ]
+    notes += [text.printable(f"{each.column.name} {each.remark}") for each in fitted if each.remark]
+    if gaps := sum(each.gaps for each in fitted):
+        notes.append(f"missing or rare values: {gaps:,}, given the training mean or no category")
+    names = [each.column.name for each in fitted if each.column.is_feature]
+    likely = [name for name in names if name.lower() in ("label", "class", "target")]
+    if likely and settings.label is None:
+        notes.append(f"{likely[0]!r} is used as a feature; if it is the label, set data.label")
+    return notes
