@@ -15,6 +15,7 @@ import torch
 from birds import birds
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
+from trained import fit
 
 from perceptron_torch import load
 from perceptron_torch.inputs import rows
@@ -76,9 +77,9 @@ def test_data_in_any_form_and_order():
     ):
         np.testing.assert_array_equal(model.scores(data), expected)
     assert len(model.predict(frame[:0])) == 0
-    np.testing.assert_array_equal(
-        model.scores(frame.assign(island="Mars")), model.scores(frame.assign(island=None))
-    )
+    with pytest.warns(UserWarning, match="unknown categories"):
+        unknown = model.scores(frame.assign(island="Mars"))
+    np.testing.assert_array_equal(unknown, model.scores(frame.assign(island=None)))
     with pytest.raises(ValueError, match=r"lacks the column\(s\) mass"):
         model.predict(frame.drop(columns="mass"))
 
@@ -144,3 +145,24 @@ def test_files_that_are_not_whole_models(tmp_path):
     for path in tmp_path.iterdir():
         with pytest.raises(ValueError, match=f"{path.name} .*{path.name}"):
             load(path)
+
+
+def test_a_version_2_file_opens_whole():
+    model = load(VERSION_1.with_name("notes_v2.safetensors"))
+    rows = {"note": ["a free prize for you", "lunch with my friend"], "price": ["1.500", "2,5"]}
+    assert model.encode(rows)[:, -1].tolist() == [1500, 2.5]
+    assert model.predict(rows).tolist() == ["spam", "ham"]
+    np.testing.assert_allclose(model.predict_proba(rows)[:, 1], [0.934367, 0.046525], atol=1e-5)
+
+
+@pytest.mark.parametrize("offset", [0, 1e4, 1e12])
+def test_an_array_scores_as_its_frame_does_in_any_batch(cli, offset):
+    frame = birds().drop(columns="island").assign(mass=lambda frame: frame.mass / 500 + offset)
+    model, _ = fit(frame.to_csv(index=False))
+    x = frame.drop(columns="species").to_numpy(np.float64 if offset > 1e6 else np.float32)
+    scores = model.scores(x)
+    as_frame = pd.DataFrame(x, columns=frame.columns[:3])
+    np.testing.assert_allclose(scores, model.scores(as_frame), atol=1e-4)
+    assert model.predict(x).tolist() == model.predict(as_frame).tolist()
+    alone = np.vstack([model.scores(row[None]) for row in x])
+    np.testing.assert_allclose(alone, scores, rtol=0, atol=1e-12)

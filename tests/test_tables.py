@@ -1,15 +1,22 @@
 """A table as people save it gives the clean table's tensors, or an error that names the cause."""
 
 import gzip
+import zipfile
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from birds import birds
+from pyarrow import parquet
 
 from perceptron_torch.data.dataset import load_dataset
-from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.data.preprocessing import Preprocessing
+from perceptron_torch.data.raw import Request
+from perceptron_torch.data.readers.sources import read_batches
+from perceptron_torch.data.settings import DataSettings, Format
+from perceptron_torch.inputs import limits
 
 FRAME = birds()
 CLEAN = FRAME.to_csv(index=False, na_rep="NA")
@@ -184,3 +191,92 @@ def test_a_parquet_column_of_embeddings(read):
         {"embedding": list(np.random.default_rng(0).random((90, 6))), "y": FRAME.species}
     )
     assert read(frame.to_parquet, "x.parquet").train.x.shape[1] == 6
+
+
+def test_a_parquet_column_of_tensors(read):
+    tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(
+        np.random.default_rng(0).random((90, 2, 3))
+    )
+    table = pa.table({"image": tensors, "y": FRAME.species})
+    assert read(lambda path: parquet.write_table(table, path), "x.parquet").train.x.shape[1] == 6
+
+
+def test_labels_with_leading_zeros_are_different_classes(read):
+    content = FRAME.assign(species=["007", "07", "7"] * 30).to_csv(index=False)
+    assert read(content).preprocessing.classes.values == ["7", "07", "007"]
+
+
+def test_negatives_in_brackets_are_numbers(read):
+    values = np.arange(90) % 20 - 10.5
+    spelled = [f"({-value})" if value < 0 else value for value in values]
+    plain, bracketed = (read(FRAME.assign(bill=v).to_csv(index=False)) for v in (values, spelled))
+    assert torch.equal(bracketed.train.x, plain.train.x)
+
+
+def test_mostly_numbers_never_become_categories_silently(read):
+    few = FRAME.assign(bill=["2", "4", "more"] * 30).to_csv(index=False)
+    assert "bill is mostly numbers, but not read as numbers because of 'more'" in read(few).summary
+    many = FRAME.assign(bill=[f"{row} mm" if row % 3 == 0 else row % 40 for row in range(90)])
+    with pytest.raises(ValueError, match="'0 mm' is not a number"):
+        read(many.to_csv(index=False))
+
+
+@pytest.mark.parametrize(
+    ("content", "cells"),
+    [
+        (
+            'y\tx\nb\t"so far, so good\na\tfine"\nb\t"Hi" she said\n',
+            ['"so far, so good', 'fine"', '"Hi" she said'],
+        ),
+        (
+            'y,x\nb,"Hi" she said\na, "one, two" \nb,5" nail\n',
+            ['"Hi" she said', "one, two", '5" nail'],
+        ),
+        ("y,x\n'no','low'\n'no','a, b'\n'no',it's\n'no','tis\n", ["low", "a, b", "it's", "'tis"]),
+        ('y\tx\nb\t"two\nlines"\na\t"a ""b"""\n', ["two\nlines", 'a "b"']),
+    ],
+)
+def test_quotes_as_people_type_them(tmp_path, content, cells):
+    (tmp_path / "x.txt").write_text(content)
+    (table,) = read_batches(str(tmp_path / "x.txt"), Request(Format(header=True)))
+    assert table.columns[1].to_pylist() == cells
+
+
+@pytest.mark.parametrize("first", [1, 1001])
+def test_a_row_counter_with_a_gap_is_left_out(read, first):
+    frame = FRAME.sort_values("species")
+    frame.insert(0, "No", np.delete(np.arange(91), 40) + first)
+    assert roles(read(frame.to_csv(index=False)))["No"] == "identifier"
+
+
+def test_formulas_without_a_stored_value_are_refused(read):
+    with pytest.raises(ValueError, match=r"cell C2 .*recalculate and save"):
+        read(lambda path: FRAME.assign(mass="=B2*2").to_excel(path, index=False), "x.xlsx")
+
+
+def test_many_categories_stay_sparse(read, monkeypatch):
+    codes = np.random.default_rng(0).integers(0, 250, (4000, 3))
+    frame = pd.DataFrame(codes).map("c{}".format).add_prefix("code")
+    content = frame.assign(size=codes[:, 0] % 7, y=codes[:, 1] % 2).to_csv(index=False)
+    sparse = read(content).train
+    assert sparse.x.is_sparse_csr and len(sparse.x.values()) == 4 * len(sparse)
+    monkeypatch.setattr(Preprocessing, "is_sparse", False)
+    dense = read(content).train
+    assert torch.equal(sparse.x.to_dense(), dense.x) and sparse.checksum() == dense.checksum()
+
+
+@pytest.mark.parametrize("name", ["x.csv.gz", "x.xlsx", "x.npz", "x.parquet"])
+def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(read, monkeypatch, name):
+    monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1_000_000)
+
+    def write(path):
+        if name == "x.csv.gz":
+            path.write_bytes(gzip.compress(b"1,a\n2,b\n" * 1_000_000))
+        elif name == "x.parquet":
+            pd.DataFrame({"x": ["x" * 10_000] * 1000, "y": [0, 1] * 500}).to_parquet(path)
+        else:
+            with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+                archive.writestr("member", bytes(8_000_000))
+
+    with pytest.raises(ValueError, match="the limit is 250 times its size"):
+        read(write, name)

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from perceptron_torch.data import readers
 from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.readers import builtin
-from perceptron_torch.data.readers.raw import Matrix, Raw, Request, Table, stacked
+from perceptron_torch.data.raw import Matrix, Raw, Request, Table, stacked
+from perceptron_torch.data.readers import builtin, sources
 from perceptron_torch.data.reading import Reading
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.columns import CATEGORY, LABEL
@@ -46,8 +45,8 @@ class Source:
     def __init__(self, settings: DataSettings) -> None:
         self.settings = settings
         request = Request(settings, settings.label, settings.missing)
-        self.raw = raw = readers.joined(
-            readers.read_batches(settings.source, request), settings.source
+        self.raw = raw = sources.joined(
+            sources.read_batches(settings.source, request), settings.source
         )
         self._test: Raw | None = None
         self._is_truth_table = settings.source in builtin.TRUTH_TABLES and len(raw) == 4
@@ -74,7 +73,7 @@ class Source:
     def split(self, seed: int) -> Dataset:
         settings, random = self.settings, np.random.default_rng(seed % 2**64)
         if not settings.test_source:
-            self._test = self._test or readers.own_test_set(settings.source)
+            self._test = self._test or sources.own_test_set(settings.source)
         has_test = bool(settings.test_source or self._test)
         fraction = 0 if has_test or self._is_truth_table else settings.test_fraction
         return self._prepare(
@@ -192,7 +191,7 @@ class Source:
         if label is None and isinstance(settings.label, str) and isinstance(self.raw, Matrix):
             label = settings.label
         source = settings.test_source or settings.source
-        self._test = raw = self._test or readers.joined(
+        self._test = raw = self._test or sources.joined(
             Reading(about, source, settings, label), source
         )
         reading = Reading(about, raw, settings, label)

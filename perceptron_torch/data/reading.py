@@ -8,10 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.data import readers
 from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.readers import frames
-from perceptron_torch.data.readers.raw import Matrix, Raw, Request, Table
+from perceptron_torch.data.raw import Matrix, Raw, Request, Table
+from perceptron_torch.data.readers import frames, sources
 from perceptron_torch.data.schema import numbers
 from perceptron_torch.data.schema.categories import UNSEEN
 from perceptron_torch.data.schema.columns import NUMBER, Column
@@ -46,7 +45,7 @@ class Reading:
         request = Request(self.format, self.label, about.missing, self._matcher, features)
         request.first_index, request.label_column = about.first_index, about.label_column
         request.cuts_label = not about.columns
-        return readers.read_batches(self.source, request)
+        return sources.read_batches(self.source, request)
 
     def targets(self, raw: Raw) -> Tensor:
         """Each row's class index."""

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
-from perceptron_torch.data.readers.raw import Raw, Table
+from perceptron_torch.data.raw import Raw, Table
 from perceptron_torch.data.reading import Reading
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.output import text

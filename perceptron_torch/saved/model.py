@@ -17,8 +17,8 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from perceptron_torch.data.preprocessing import Preprocessing
+from perceptron_torch.data.raw import Matrix
 from perceptron_torch.data.readers import arrays, frames
-from perceptron_torch.data.readers.raw import Matrix
 from perceptron_torch.data.reading import Reading
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories

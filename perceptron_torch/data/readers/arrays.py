@@ -14,7 +14,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from perceptron_torch.data.readers.raw import Matrix, Request
+from perceptron_torch.data.raw import Matrix, Request
 from perceptron_torch.inputs.limits import require_modest_expansion
 from perceptron_torch.inputs.rows import as_rows
 from perceptron_torch.output import text

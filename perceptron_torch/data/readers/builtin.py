@@ -3,8 +3,8 @@
 import numpy as np
 import pyarrow as pa
 
+from perceptron_torch.data.raw import Raw, Table
 from perceptron_torch.data.readers.arrays import matrix_of
-from perceptron_torch.data.readers.raw import Raw, Table
 
 TRUTH_TABLES = {"xor": [0, 1, 1, 0], "and": [0, 0, 0, 1], "or": [0, 1, 1, 1]}
 NAMES = ("digits", "iris", "wine", "breast_cancer", "moons", "blobs", *TRUTH_TABLES)

@@ -10,21 +10,25 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
+from perceptron_torch.data.raw import Request, Table
 from perceptron_torch.data.readers import quotes
 from perceptron_torch.data.readers.layout import SAMPLE_ROWS, at_ends, find_layout
 from perceptron_torch.data.readers.lines import Lines, count_lines, open_lines
-from perceptron_torch.data.readers.raw import Request, Table
 from perceptron_torch.data.schema.numbers import any_number
 from perceptron_torch.inputs.limits import require_table_width
 
 BLANKS = " "
+SAMPLE_CHARACTERS = 4_000_000
+CHARACTERS_A_COLUMN = (
+    1024  # Each column has a cost for each block, so wide tables take longer ones.
+)
 _NO_DELIMITER = "\x1f"
 _DELIMITERS = ";", "\t", ",", "|"  # A tie goes to the earlier one: commas also mark decimals.
 
 
 def read(path: Path, request: Request) -> Iterator[Table]:
     with open_lines(path, request.format.encoding) as lines:
-        text = lines.read(4_000_000).removeprefix("\ufeff")
+        text = lines.read(SAMPLE_CHARACTERS).removeprefix("\ufeff")
         text += lines.read(0)  # A very wide header still needs a row below it.
         if "\0" in text:
             raise ValueError(f"{path} is not a text file, and its ending names no other format")
@@ -36,16 +40,28 @@ def read(path: Path, request: Request) -> Iterator[Table]:
         text = _standardized(text, delimiter, lines)
         sample = _first_rows(text, delimiter, SAMPLE_ROWS, path)
         layout = find_layout(list(sample.values()), request, str(path))
-        text, first_row = text[[*sample, len(text)][layout.first_data_row] :], 0
+        start, first_row = [*sample, len(text)][layout.first_data_row], 0
+        # In a table of one column a blank line is an empty cell, except at the end of the file.
+        if layout.width == 1:
+            start = len(re.sub(r"(\r\n|\r|\n)[\r\n]*\Z", r"\1", text[:start]))
+        text = text[start:]
         while text:
-            # Each column has a cost for each block, so wide tables take longer blocks.
-            while len(text) < 1024 * layout.width and (more := lines.read()):
+            least = CHARACTERS_A_COLUMN * layout.width
+            while (len(text) < least or (layout.width == 1 and _ends_blank(text))) and (
+                more := lines.read()
+            ):
                 text += _standardized(more, delimiter, lines)
+            if layout.width == 1 and not (text := text.rstrip("\r\n")):
+                return
             columns = _body(text, delimiter, layout.width, lines)
             table = layout.table(columns, first_row, delimiter)
             yield table
             first_row += len(table)
             text = _standardized(lines.read(), delimiter, lines)
+
+
+def _ends_blank(text: str) -> bool:
+    return text[-4:].replace("\r\n", "\n").replace("\r", "\n").endswith("\n\n")
 
 
 def _standardized(text: str, delimiter: str, lines: Lines | None = None) -> str:
@@ -60,7 +76,10 @@ def _cells(text: str, delimiter: str, width: int, on_other_width: Any = None) ->
         pa.py_buffer(content),
         arrow_csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
         arrow_csv.ParseOptions(
-            delimiter=delimiter, newlines_in_values=True, invalid_row_handler=on_other_width
+            delimiter=delimiter,
+            newlines_in_values=True,
+            ignore_empty_lines=width > 1,
+            invalid_row_handler=on_other_width,
         ),
         arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
     ).columns

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from perceptron_torch.data.readers.raw import Request, Table
+from perceptron_torch.data.raw import Request, Table
 from perceptron_torch.data.schema.numbers import is_ambiguous
 from perceptron_torch.inputs.limits import require_modest_expansion
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow.compute as pc
 
-from perceptron_torch.data.readers.raw import Request, Table, name_key
+from perceptron_torch.data.raw import Request, Table, name_key
 from perceptron_torch.data.schema.numbers import any_number, is_text, missing_keys
 from perceptron_torch.output import text
 

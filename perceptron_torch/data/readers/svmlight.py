@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from perceptron_torch.data.raw import Matrix, Request
 from perceptron_torch.data.readers.lines import open_lines
-from perceptron_torch.data.readers.raw import Matrix, Request
 from perceptron_torch.inputs.limits import MAX_FEATURES
 from perceptron_torch.inputs.rows import as_rows
 

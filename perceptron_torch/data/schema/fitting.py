@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from perceptron_torch.data.readers.raw import Table
+from perceptron_torch.data.raw import Table
 from perceptron_torch.data.schema import columns, numbers
 from perceptron_torch.data.schema.categories import Categories, count_spellings
 from perceptron_torch.data.schema.columns import CATEGORY, IDENTIFIER, LABEL, NUMBER, TEXT, Column
@@ -48,6 +48,8 @@ class ColumnFitter:
 
     def fit(self) -> list[FittedColumn]:
         cells, positions = self.table.columns, range(len(self.table.columns))
+        # At random, since a fixed stride can fall in step with a pattern in the rows.
+        self._sample_rows = np.random.default_rng(0).integers(len(self.table), size=32).tolist()
         self._shares = {at: self._number_share(cells[at]) for at in positions}
         numeric = [at for at in positions if self._shares[at] > 0.5 and at not in self.roles]
         with ThreadPoolExecutor(torch.get_num_threads()) as pool:
@@ -65,7 +67,7 @@ class ColumnFitter:
 
     def _number_share(self, cells: Any) -> float:
         """In a sample. It is 0 only for a column of many words, which need not be parsed."""
-        sample = [cells[row].as_py() for row in range(0, len(cells), 1 + len(cells) // 32)]
+        sample = [cells[row].as_py() for row in self._sample_rows]
         spelled = {str(cell).strip().casefold() for cell in sample if cell is not None}
         spelled -= numbers.missing_keys(self.settings.missing, among_numbers=True)
         count = sum(numbers.any_number(cell) is not None for cell in spelled)

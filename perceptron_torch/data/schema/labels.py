@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from perceptron_torch.data.readers.raw import Table
+from perceptron_torch.data.raw import Table
 from perceptron_torch.data.schema import numbers
 from perceptron_torch.data.schema.categories import ABSENT, UNSEEN, Categories, count_spellings
 from perceptron_torch.data.schema.columns import CATEGORY, DROPPED, TEXT

@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.readers.raw import Table, name_key
+from perceptron_torch.data.raw import Table, name_key
 from perceptron_torch.data.schema import numbers
 from perceptron_torch.data.schema.categories import UNSEEN, Categories
 from perceptron_torch.data.schema.columns import DROPPED, EMPTY, LABEL, NUMBER, TEXT, Column

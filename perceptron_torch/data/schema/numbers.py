@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from perceptron_torch.data.readers.raw import Table
+from perceptron_torch.data.raw import Table
 
 MARKS = ".,"
 TRUTH_VALUES = {"false": 0.0, "true": 1.0}

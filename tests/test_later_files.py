@@ -1,0 +1,187 @@
+"""A later file is read by the training schema, or refused with a message that names the cause."""
+
+import gzip
+import io
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from trained import fit, predict_text, small_blocks
+
+RANDOM = np.random.default_rng(0)
+PRICES = RANDOM.integers(2, 20, 200) * 500 + 500
+AGES = RANDOM.integers(20, 60, 200)
+KINDS = np.where(PRICES > 5600, "dear", "cheap")
+GERMAN = "price\tage\ty\n" + "".join(
+    f"{price:,}\t{age}\t{kind}\n".replace(",", ".")
+    for price, age, kind in zip(PRICES, AGES, KINDS, strict=True)
+)
+Y = np.arange(120) % 2
+X = RANDOM.normal(size=(120, 3)).round(2) + np.outer(Y, [0, 0, 9])
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(cli):
+    """The `cli` fixture moves to one."""
+
+
+def as_csv(*columns):
+    return "".join(",".join(map(str, row)) + "\n" for row in zip(*columns, strict=True))
+
+
+def test_the_decimal_mark_is_saved_with_the_model(cli):
+    model, _ = fit(GERMAN, decimal=",")
+    assert model.encode("train.csv")[:, 0].tolist() == PRICES.tolist()
+    assert (model.predict("train.csv") == KINDS).mean() > 0.9
+    for rows in "8.500\t30\n", "8.500\t30\n200,50\t30\n":
+        Path("later.csv").write_text("price\tage\n" + rows)
+        assert model.encode("later.csv")[0, 0] == 8500
+
+
+@pytest.mark.parametrize(
+    ("training", "decimal", "rows"),
+    [
+        (GERMAN, ",", "8.500\t30\n200.5\t30\n"),
+        (GERMAN, ",", "8.500\t30.5\n"),
+        (GERMAN, ".", "8.500\t30\n200,50\t30\n"),
+        (GERMAN, ".", "8,500\t30\n"),
+    ],
+    ids=range(4),
+)
+def test_a_cell_that_other_rows_could_change_is_refused(cli, training, decimal, rows):
+    fit(training, decimal=decimal)
+    assert "data row 1: '8" in (error := predict_text(cli, "price\tage\n" + rows, status=1))
+    assert "--decimal" in error
+
+
+def test_proof_anywhere_in_a_file_settles_all_of_it():
+    model, _ = fit(GERMAN, decimal=".")
+    Path("later.csv").write_text("price;age\n" + "8,500;30\n" * 900 + "1;30,5\n")
+    with small_blocks(500):
+        assert model.encode("later.csv")[[0, -1]].tolist() == [[8.5, 30], [1, 30.5]]
+
+
+def test_a_flag_always_wins(cli):
+    model, _ = fit(GERMAN, decimal=",")
+    error = predict_text(cli, "price\tage\n8,500\t30\n12,50\t30\n", "--decimal .", status=1)
+    assert "data row 2: '12,50'" in error
+    assert predict_text(cli, "8.500\t30\n", "--decimal .") == ["cheap"]
+    assert predict_text(cli, "8.500\t30\n") == ["dear"]
+    with pytest.raises(ValueError, match="'12,50'"):
+        fit("a\ty\n" + "8,500\tu\n12,50\tv\n" * 9, decimal=".")
+    for mixed in [8.125, "NA"], [8.125, 1.0]:  # A number that is typed as one has no mark to doubt.
+        assert model.encode({"price": mixed, "age": [1, 2]})[0, 0] == 8.125
+
+
+def test_codes_and_labels_keep_their_spelling_in_a_large_file():
+    codes = np.array(
+        [f"{number}.{end}" for number in range(250, 290) for end in ("1", "10")] * 1500
+    )
+    labels = np.array(["1.1", "1.10"] * 60_000)
+    model, _ = fit("code,y\n" + as_csv(codes, labels), categorical=["code", "y"])
+    assert Path("train.csv").stat().st_size > 1 << 20
+    assert model.classes == ["1.1", "1.10"] and (model.predict("train.csv") == labels).all()
+
+
+def test_codes_match_after_a_frame_has_dropped_their_zeros():
+    model, _ = fit("code,y\n" + "007,a\n2.50,b\n" * 9, categorical="code")
+    assert model.predict({"code": [7, 2.5]}).tolist() == ["a", "b"]
+
+
+def test_a_label_that_has_moved_is_never_a_feature(cli):
+    Path("moved.csv").write_text(as_csv(Y, *X.T))
+    _, dataset = fit(as_csv(*X.T, Y), test_source="moved.csv", test_label=0)
+    np.testing.assert_allclose(dataset.test.x[dataset.train.source_rows], dataset.train.x)
+    np.save("moved.npy", np.column_stack([Y, X]))
+    for name in "moved.csv", "moved.npy":
+        assert "1.0000" in cli(f"evaluate --model model --data {name} --label 0")
+        assert "position as --label" in cli(f"predict --model model --data {name}", status=1)
+    fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    assert "one of the model's" in cli("evaluate --model model --data train.csv --label a", 1)
+
+
+@pytest.mark.parametrize("training", ["first.csv", "first.npy"])
+def test_text_and_arrays_agree_on_where_the_label_stood(training):
+    Path("first.csv").write_text(as_csv(Y, *X.T))
+    np.save("first.npy", np.column_stack([Y, X]))
+    model, _ = fit(None, source=training, label=0)
+    for data in "first.csv", "first.npy", X:
+        assert model.predict(data).tolist() == Y.tolist()
+
+
+def test_a_first_row_of_unseen_values_is_not_taken_for_a_header(cli):
+    fit("red,big,yes\nblue,small,no\n" * 9, header=False)
+    assert "--header" in predict_text(cli, "green,huge\nred,big\n", status=1)
+    assert len(predict_text(cli, "green,huge\nred,big\n", "--header false")) == 2
+    assert len(predict_text(cli, "green,big\nred,big\n")) == 2
+
+
+def test_a_first_row_with_gaps_is_not_taken_for_a_title(cli):
+    fit(as_csv([f"n{row}" for row in Y.cumsum() + np.arange(120)], *X.T, Y))
+    assert len(predict_text(cli, "#1,1.5,,,\nbob,1,2,3,0\n")) == 2
+    assert "a title or data" in predict_text(cli, "ann,,,,\nbob,1,2,3,0\n", status=1)
+    assert len(predict_text(cli, "ann,,,,\nbob,1,2,3,0\n", "--header false")) == 2
+
+
+def test_without_a_label_column_empty_cells_are_a_row(cli):
+    fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    assert len(predict_text(cli, "a,b,c\n,,\n1,2,3\n\n,,\n")) == 3
+    assert len(predict_text(cli, ",,\n1,2,3\n")) == 2
+    assert len(predict_text(cli, "a,b,c,y\n,,,\n1,2,3,0\n")) == 1
+
+
+def test_a_single_feature_keeps_its_commas_and_its_gaps(cli):
+    model, _ = fit("c;y\n" + as_csv(X[:, 2], Y).replace(",", ";"))
+    Path("later.csv").write_text("c\n\n8,5\n\n9,1\n\n\n")
+    np.testing.assert_allclose(model.encode("later.csv")[:, 0], [np.nan, 8.5, np.nan, 9.1])
+
+
+@pytest.mark.parametrize("other", ["1", "$1", "NA"])
+def test_a_missing_code_is_missing_in_any_spelling(other):
+    model, _ = fit("a,b,c,y\n" + as_csv(*X.T, Y), missing=["-999", "NA"])
+    Path("later.csv").write_text(f"a,b,c\n-999.0,1,1\n{other},1,1\n")
+    assert np.isnan(model.encode("later.csv")[0, 0])
+    assert (model.scores(np.array([[-999.0, 1, 1]])) == model.scores("later.csv")[0]).all()
+
+
+def test_booleans_match_zero_and_one_and_python_warns_of_the_unknown():
+    model, _ = fit("flag,y\n" + as_csv(Y == 1, Y))
+    assert model.predict({"flag": Y}).tolist() == model.predict(Y[:, None]).tolist() == Y.tolist()
+    with pytest.warns(UserWarning, match="flag: unknown categories"):
+        model.predict({"flag": [2]})
+    model, _ = fit("flag,y\n" + as_csv(Y, Y))
+    assert model.predict({"flag": ["TRUE", "false"]}).tolist() == [1, 0]
+
+
+@pytest.mark.parametrize("name", ["long.csv", "long.csv.gz", "quoted.csv"])
+def test_a_huge_row_is_refused_alike_in_training_and_predicting(cli, name):
+    fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    cell = '"' + ("x" * 999 + "\n") * 21_000 + '"' if name == "quoted.csv" else "x" * 17_000_000
+    content = f"a,b,c,y\n1,2,3,0\n{cell},2,3,1\n".encode()
+    # Members of a gzip file join up, so this one holds a line of 900 MB.
+    zipped = gzip.compress(content[:20]) + gzip.compress(b"x" * 9_000_000) * 100
+    Path(name).write_bytes(zipped if name.endswith(".gz") else content)
+    assert "limit of 16,000,000" in cli(f"predict --model model --data {name}", status=1)
+    with pytest.raises(ValueError, match="limit of 16,000,000"):
+        fit(None, source=name)
+
+
+def test_copied_ids_keep_their_spelling_and_stay_text(cli):
+    fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    Path("in.csv").write_text('Id,a,b,c\n007,0,0,9\n1.50,0,0,0\n=A1,0,0,9\n"x,y",0,0,0\n,0,0,0\n')
+    printed = cli("predict --model model --data in.csv --copy id --name Survived --no-scores")
+    assert printed == 'Id,Survived\n007,1\n1.50,0\n\'=A1,1\n"x,y",0\n,0\n'
+    assert "no column 'key'" in cli("predict --model model --data in.csv --copy key", status=1)
+    assert "named 'a'" in cli("predict --model model --data in.csv --copy a --name a", status=1)
+
+
+def test_a_threshold_is_on_the_second_class(cli):
+    fit("a,b,y\n" + as_csv(X[:, 0] + Y, X[:, 1], Y))
+    line = "predict --model model --data train.csv --probabilities --threshold"
+    written = pd.read_csv(io.StringIO(cli(f"{line} 0.3")))
+    assert written.prediction.tolist() == (written.probability_1 > 0.3).tolist()
+    assert written.prediction.sum() > (written.score > 0).sum()
+    assert "between 0 and 1" in cli(f"{line} 30", status=1)
+    fit("a,y\n" + as_csv(X[:, 0], np.arange(120) % 3))
+    assert "two classes" in cli(f"{line} 0.3", status=1)

@@ -1,0 +1,93 @@
+"""Sentences become sparse TF-IDF features."""
+
+import numpy as np
+import onnxruntime
+import pandas as pd
+import pytest
+from sklearn.feature_extraction.text import TfidfVectorizer
+from trained import fit, predict_text
+
+from perceptron_torch.data.schema import fitting
+
+RANDOM = np.random.default_rng(0)
+FILLERS = ["please", "see", "today,", "my", "friend", "can", "you", "now", "Soon", "it's"]
+LABELS = np.array(["ham", "spam"] * 50)
+MESSAGES = [
+    " ".join([*RANDOM.choice(FILLERS, 3), "free prize" if label == "spam" else "lunch meeting"])
+    for label in LABELS
+]
+FRAME = pd.DataFrame(
+    {
+        "key": [f"AB-{row * 37:04}" for row in range(100)],
+        "message": MESSAGES,
+        "hour": RANDOM.integers(0, 24, 100),
+        "y": LABELS,
+    }
+)
+
+
+@pytest.fixture(autouse=True)
+def in_empty_folder(cli):
+    """The `cli` fixture moves to one."""
+
+
+def roles(model):
+    return [column.role for column in model.preprocessing.columns]
+
+
+def test_the_features_are_scikit_learns_fitted_on_the_training_rows():
+    model, dataset = fit(FRAME.to_csv(index=False))
+    assert roles(model) == ["identifier", "text", "number", "label"]
+    assert dataset.train.x.is_sparse_csr
+    seen = FRAME.message[dataset.train.source_rows.numpy()]
+    words = TfidfVectorizer(token_pattern=r"\b\w+\b", ngram_range=(1, 2), sublinear_tf=True)
+    pieces = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 5), sublinear_tf=True)
+    expected = np.hstack([v.fit(seen).transform(MESSAGES).toarray() for v in (words, pieces)])
+    np.testing.assert_allclose(model.encode("train.csv")[:, :-1], expected, atol=1e-6)
+    np.testing.assert_array_equal(
+        model.transform(FRAME)[dataset.test.source_rows], dataset.test.x.to_dense()
+    )
+    kinds = dict(
+        zip(model.preprocessing.feature_names, model.preprocessing.feature_kinds, strict=True)
+    )
+    assert [kinds[n] for n in ("message: free prize", "message: [_fre]", "hour")] == [
+        "word",
+        "piece",
+        "number",
+    ]
+
+
+def test_the_setting_names_the_text_columns():
+    content = FRAME.to_csv(index=False)
+    for none in False, []:
+        assert "text" not in roles(fit(content, text=none)[0])
+    assert roles(fit(content, text=0)[0])[0] == "text"
+
+
+def test_label_tab_message_without_a_header(cli):
+    rows = [f"{label}\t{message}\n" for label, message in zip(LABELS, MESSAGES, strict=True)]
+    rows[2:2] = 'ham\t"so far, so good\n', 'ham\t"Hi" she said\n', 'ham\tlunch at 5"\n'
+    model, _ = fit("".join(rows), label=0)
+    assert model.predict("train.csv")[5:].tolist() == LABELS[2:].tolist()
+    assert predict_text(cli, "hello, a free prize\nwell, lunch meeting\n") == ["spam", "ham"]
+    assert predict_text(cli, "spam\twin 1000 free prize\n") == ["spam"]
+    assert len(model.predict([[""], ["!"], [None]])) == 3
+
+
+def test_a_language_without_spaces():
+    topics = {"ham": "午餐会议", "spam": "免费大奖"}
+    messages = [
+        "".join(RANDOM.choice(list("请今天我你可以现在朋友"), 5)) + topics[y] for y in LABELS
+    ]
+    model, _ = fit(FRAME.assign(message=messages)[["message", "y"]].to_csv(index=False))
+    assert model.predict({"message": ["领取大奖", "明天的会议"]}).tolist() == ["spam", "ham"]
+
+
+def test_the_vocabulary_is_bounded_and_exports(cli, monkeypatch):
+    monkeypatch.setattr(fitting, "MAX_TERMS", 40)
+    model, _ = fit(FRAME.to_csv(index=False))
+    assert model.preprocessing.features == 41
+    cli("export --model model --output model.onnx")
+    session = onnxruntime.InferenceSession("model.onnx")
+    scores = session.run(["scores"], {"features": model.encode(FRAME)})[0]
+    np.testing.assert_allclose(scores, model.scores(FRAME), atol=1e-4)
