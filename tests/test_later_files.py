@@ -110,6 +110,16 @@ def test_text_and_arrays_agree_on_where_the_label_stood(training):
         assert model.predict(data).tolist() == Y.tolist()
 
 
+def test_a_file_without_its_id_does_not_shift_its_label_into_a_feature(cli):
+    fit(as_csv(range(120), *X.T, Y))
+    assert "holds only labels" in predict_text(cli, as_csv(*X.T, Y), status=1)
+    assert predict_text(cli, as_csv(*X.T, Y), "--label 3") == list(map(str, Y))
+    np.save("last.npy", np.column_stack([X, Y]))
+    np.save("first.npy", np.column_stack([Y, X]))
+    fit(None, source="last.npy")
+    assert "label has moved" in cli("predict --model model --data first.npy", status=1)
+
+
 def test_a_first_row_of_unseen_values_is_not_taken_for_a_header(cli):
     fit("red,big,yes\nblue,small,no\n" * 9, header=False)
     assert "--header" in predict_text(cli, "green,huge\nred,big\n", status=1)
@@ -125,16 +135,19 @@ def test_a_first_row_with_gaps_is_not_taken_for_a_title(cli):
 
 
 def test_without_a_label_column_empty_cells_are_a_row(cli):
-    fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    model, _ = fit("a,b,c,y\n" + as_csv(*X.T, Y))
     assert len(predict_text(cli, "a,b,c\n,,\n1,2,3\n\n,,\n")) == 3
     assert len(predict_text(cli, ",,\n1,2,3\n")) == 2
+    with pytest.warns(UserWarning, match="without any usable value"):
+        model.predict("later.csv")
     assert len(predict_text(cli, "a,b,c,y\n,,,\n1,2,3,0\n")) == 1
 
 
 def test_a_single_feature_keeps_its_commas_and_its_gaps(cli):
     model, _ = fit("c;y\n" + as_csv(X[:, 2], Y).replace(",", ";"))
     Path("later.csv").write_text("c\n\n8,5\n\n9,1\n\n\n")
-    np.testing.assert_allclose(model.encode("later.csv")[:, 0], [np.nan, 8.5, np.nan, 9.1])
+    with pytest.warns(UserWarning, match="without any usable value"):
+        np.testing.assert_allclose(model.encode("later.csv")[:, 0], [np.nan, 8.5, np.nan, 9.1])
 
 
 @pytest.mark.parametrize("other", ["1", "$1", "NA"])

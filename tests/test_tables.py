@@ -206,6 +206,12 @@ def test_labels_with_leading_zeros_are_different_classes(read):
     assert read(content).preprocessing.classes.values == ["7", "07", "007"]
 
 
+def test_values_that_differ_by_a_full_stop_are_pointed_out(read):
+    summary = read(CLEAN.replace("Reef,", "Reef.,", 9).replace("Auk\n", "Auk.\n", 1)).summary
+    assert "island has both 'Reef' and 'Reef.', which count as different" in summary
+    assert "the label has both 'Auk' and 'Auk.', which count as different" in summary
+
+
 def test_negatives_in_brackets_are_numbers(read):
     values = np.arange(90) % 20 - 10.5
     spelled = [f"({-value})" if value < 0 else value for value in values]
@@ -216,6 +222,8 @@ def test_negatives_in_brackets_are_numbers(read):
 def test_mostly_numbers_never_become_categories_silently(read):
     few = FRAME.assign(bill=["2", "4", "more"] * 30).to_csv(index=False)
     assert "bill is mostly numbers, but not read as numbers because of 'more'" in read(few).summary
+    units = read(FRAME.assign(bill=[f"{row % 20} mm" for row in range(90)]).to_csv(index=False))
+    assert any(line.startswith("bill looks like numbers, but") for line in units.summary)
     many = FRAME.assign(bill=[f"{row} mm" if row % 3 == 0 else row % 40 for row in range(90)])
     with pytest.raises(ValueError, match="'0 mm' is not a number"):
         read(many.to_csv(index=False))

@@ -7,6 +7,7 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from trained import fit, predict_text
 
+from perceptron_torch import load
 from perceptron_torch.data.schema import fitting
 
 RANDOM = np.random.default_rng(0)
@@ -55,6 +56,25 @@ def test_the_features_are_scikit_learns_fitted_on_the_training_rows():
         "piece",
         "number",
     ]
+
+
+def test_full_names_are_not_text():
+    names = [
+        f"{a} {b}, Mr. {c}"
+        for a in ["Al", "Bo", "Cy", "Di", "Ed"]
+        for b in ["Ng", "Wu", "Li", "Ho"]
+        for c in ["Fox", "Day", "Roe", "Lee", "May"]
+    ]
+    assert roles(fit(FRAME.assign(key=names).to_csv(index=False))[0])[0] == "identifier"
+
+
+@pytest.mark.parametrize(
+    ("given", "count"), [("false", 0), ("[]", 0), ("0", 1), ("[0,message]", 2)]
+)
+def test_the_command_takes_each_form_of_the_setting(cli, given, count):
+    FRAME.to_csv("in.csv", index=False)
+    cli(f"train --data.source in.csv --data.text {given} --trainer.max_epochs 1 --output run")
+    assert roles(load("run")).count("text") == count
 
 
 def test_the_setting_names_the_text_columns():

@@ -119,6 +119,7 @@ class Source:
             f"{dataset.preprocessing.features:,} features",
             f"label: {text.printable(self._label_name)}",
             f"{len(self.classes.values):,} classes: {text.listed(self.classes.values, 12)}",
+            *self.classes.doubts("the label"),
             *notes,
             f"rows: {', '.join(sizes)}",
         ]

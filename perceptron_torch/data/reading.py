@@ -1,7 +1,7 @@
 """A later file or frame, read by the schema that was fitted in training."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
 
 import numpy as np
@@ -50,10 +50,12 @@ class Reading:
     def targets(self, raw: Raw) -> Tensor:
         """Each row's class index."""
         about, labels = self.preprocessing, getattr(raw, "labels", None)
-        if labels is None and (isinstance(raw, Table) or about.columns):
-            table = raw if isinstance(raw, Table) else _as_table(raw, slice(0, len(raw)))
-            position = self._places_in(table).label
-            labels = None if position is None else table.columns[position]
+        if isinstance(raw, Table):
+            position = self._places_in(raw).label
+            labels = None if position is None else raw.columns[position]
+        elif labels is None and about.columns:
+            position = self._places_in(_as_table(raw, slice(0, 1000))).label
+            labels = None if position is None else frames.column_of(raw.x[:, position].numpy())
         if labels is None:
             raise ValueError(f"{raw.source} has no label column; name it with data.test_label")
         indices = encode_labels(labels, about.classes, about.missing, raw.source, raw.first_row)
@@ -64,11 +66,13 @@ class Reading:
     ) -> Iterator[Tensor]:
         """The rows as the model takes them, in slabs that leave room for `width` scores a row."""
         about = self.preprocessing
-        self.notes += [note for note in raw.notes if note not in self.notes]
+        self._note(*raw.notes)
         size = 8 * width + 4 * (min(about.features, 1024) if about.is_sparse else about.features)
         if isinstance(raw, Table):
             places = zip(self._matcher.features, self._places_in(raw).features, strict=True)
             values = [self._values(raw, position, column) for column, position in places]
+            if isinstance(self.source, str) and _has_row_without_values(values):
+                self._note("a row without any usable value was predicted as an average row")
             for part in rows.slabs(len(raw), size):
                 yield about.assemble(values, np.arange(part.start, part.stop), scaled, dtype)
         elif about.columns:
@@ -78,11 +82,17 @@ class Reading:
                 yield from self.slabs(_as_table(raw, part), width, scaled, dtype)
         else:
             raw.require_usable(about.features)
+            if raw.label_column is not None and self.label is None:
+                name = "the first column" if raw.label_column == 0 else "the last column"
+                self._matcher.require_labels(Table([raw.labels], [name], raw.source), 0)
             if raw.x.is_sparse_csr and not about.scaling.center.any():
                 size = 8 * width + rows.row_bytes(raw.x)
             for part in rows.slabs(len(raw), size, rows.cached_budget(size)):
                 x = rows.take(raw.x, part)
                 yield about.scaling.apply(x, dtype=dtype) if scaled else x.float()
+
+    def _note(self, *notes: str) -> None:
+        self.notes += [note for note in notes if note not in self.notes]
 
     def _places_in(self, table: Table) -> Places:
         self._places = self._places or self._matcher.places(table)
@@ -95,8 +105,8 @@ class Reading:
         if column.categories:
             codes, spellings = numbers.distinct(cells)
             places = column.categories.places(spellings, missing)
-            note = f"{text.printable(column.name)}: unknown categories count as missing"
-            self.notes += [note] if UNSEEN in places and note not in self.notes else []
+            if UNSEEN in places:
+                self._note(f"{text.printable(column.name)}: unknown categories count as missing")
             return places[codes]
         decimal = self.format.decimal or self._decimal(table, position, column)
         values, strays = numbers.parse(cells, decimal, missing, numbers.TRUTH_VALUES)
@@ -128,6 +138,13 @@ class Reading:
                 if column.role == NUMBER and (mark := numbers.proven_mark(table.columns[at])):
                     return mark, column
         return None
+
+
+def _has_row_without_values(values: list[Any]) -> bool:
+    if not all(isinstance(column, np.ndarray) for column in values):  # Text has no gaps.
+        return False
+    gaps = (np.isnan(column) if column.dtype.kind == "f" else column < 0 for column in values)
+    return bool(reduce(np.logical_and, gaps).any())
 
 
 def _as_table(matrix: Matrix, part: slice) -> Table:

@@ -34,8 +34,8 @@ def read(path: Path, request: Request) -> Iterator[Table]:
             raise ValueError(f"{path} is not a text file, and its ending names no other format")
         delimiter = request.format.delimiter or _likeliest_delimiter(text, request, path)
         delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter, delimiter)
-        if len(delimiter) != 1:
-            raise ValueError(f"data.delimiter must be one character, not {delimiter!r}")
+        if len(delimiter) != 1 or not delimiter.isascii():
+            raise ValueError(f"data.delimiter must be one ASCII character, not {delimiter!r}")
 
         text = _standardized(text, delimiter, lines)
         sample = _first_rows(text, delimiter, SAMPLE_ROWS, path)

@@ -75,7 +75,9 @@ def _from_arrow(names: list[Any], columns: list[Any], source: str, first_row: in
         if isinstance(column.type, pa.BaseExtensionType):
             column = column.cast(column.type.storage_type)
         if pa.types.is_dictionary(column.type):
-            column = column.cast(column.type.value_type)
+            kind = column.type.value_type
+            kind = pa.string() if kind == pa.string_view() else kind  # Polars' text.
+            column = column.cast(pa.dictionary(column.type.index_type, kind)).cast(kind)
         if not hasattr(column.type, "value_type"):
             flat.append(column.cast(pa.string()) if column.type == pa.string_view() else column)
             titles.append(str(name).strip())

@@ -69,11 +69,10 @@ def find_layout(rows: list[list[str]], request: Request, source: str) -> Layout:
             "stray word or a rare value; set data.header to true or false"
         )
     if not has_header:  # Then only a line that cannot be a row of the table is a title.
-        start = next((i for i in range(start) if not _is_title(rows[i], width)), start)
+        start = next((i for i in range(start) if not _is_title(rows[i], width, body)), start)
         top = next(filter(any, rows[start:]), [])
         is_lone = len(top) == width and not is_full(top) and not any(top[1:]) and any(top)
-        is_new = is_lone and any_number(top[0]) is None and all(top[0] != row[0] for row in body)
-        if is_new and request.format.header is None:
+        if is_lone and _is_new_word(top[0], body) and request.format.header is None:
             raise ValueError(
                 f"{source}: the first row ({text.listed(top[:1])}) could be a title or data; "
                 "remove it, or set data.header to false if it is data"
@@ -85,9 +84,13 @@ def find_layout(rows: list[list[str]], request: Request, source: str) -> Layout:
     return Layout(source, start + has_header, width, names, notes, keeps_empty_rows)
 
 
-def _is_title(row: list[str], width: int) -> bool:
-    is_remark = row[0].startswith(("# ", "sep=")) or (len(row) == 1 and any_number(row[0]) is None)
-    return is_remark and (len(row) != width or row[0].startswith("sep="))
+def _is_title(row: list[str], width: int, body: list[list[str]]) -> bool:
+    is_remark = row[0].startswith("# ") or (len(row) == 1 and _is_new_word(row[0], body))
+    return row[0].startswith("sep=") or (is_remark and len(row) != width)
+
+
+def _is_new_word(cell: str, body: list[list[str]]) -> bool:
+    return any_number(cell) is None and all(cell != row[0] for row in body)
 
 
 def _is_header(first: list[str], body: list[list[str]], request: Request) -> bool | None:

@@ -84,6 +84,12 @@ class Categories:
 
         return np.array(list(map(place, cells)), np.int32)
 
+    def doubts(self, name: str) -> list[str]:
+        """A note if two values may be one that was typed in two ways."""
+        known = set(self.values)
+        twins = [v for v in self.values if v[-1:] in ".,;:" and v[:-1] in known][:1]
+        return [f"{name} has both {v[:-1]!r} and {v!r}, which count as different" for v in twins]
+
     def _loose_key(self, value: str) -> tuple[Any, ...]:
         """What survives a spreadsheet or a data frame: 007 becomes 7, and true becomes 1."""
         truth = numbers.TRUTH_VALUES.get(value.lower())

@@ -21,6 +21,7 @@ from perceptron_torch.output import text
 MAX_CATEGORIES = 256
 
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|unnamed: 0|row([ _]?(no|number))?)|.*[a-z]I[Dd]")
+_QUANTITY = re.compile(r"\W{0,2}\d[\d.,' ]*\D{0,8}")
 _MONTH = r"(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DATE = re.compile(
     rf"(\d{{1,4}}([-/.])\d{{1,2}}\2\d{{1,4}}|\d{{1,2}}[ -]{_MONTH}[ -]\d{{2,4}}"
@@ -65,11 +66,14 @@ class ColumnFitter:
             fitted[at].values = column.encode_text(cells[at], self.settings.missing)
         return fitted
 
+    def _sample(self, cells: Any) -> set[str]:
+        sample = (cells[row].as_py() for row in self._sample_rows)
+        spelled = {str(cell).strip().casefold() for cell in sample if cell is not None}
+        return spelled - numbers.missing_keys(self.settings.missing, among_numbers=True)
+
     def _number_share(self, cells: Any) -> float:
         """In a sample. It is 0 only for a column of many words, which need not be parsed."""
-        sample = [cells[row].as_py() for row in self._sample_rows]
-        spelled = {str(cell).strip().casefold() for cell in sample if cell is not None}
-        spelled -= numbers.missing_keys(self.settings.missing, among_numbers=True)
+        spelled = self._sample(cells)
         count = sum(numbers.any_number(cell) is not None for cell in spelled)
         return max(count / len(spelled), 0.01 * (len(spelled) < 8)) if spelled else 1
 
@@ -83,15 +87,20 @@ class ColumnFitter:
             return FittedColumn(Column(name, columns.DATE))
         if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
             return FittedColumn(Column(name, IDENTIFIER))
-        if pa.types.is_boolean(cells.type) or not self._shares[position]:
+        if pa.types.is_boolean(cells.type):
             return self._fit_words(position)
+        if not self._shares[position]:
+            fitted, sample = self._fit_words(position), self._sample(cells)
+            if fitted.column.role != columns.DATE and all(map(_QUANTITY.fullmatch, sample)):
+                fitted.remark = f"looks like numbers, but {min(sample)[:40]!r} is not one"
+            return fitted
 
         proof = self._proofs.get(position) or (min(self._proven) if len(self._proven) == 1 else "")
         decimal = self.settings.decimal or proof
         column = Column(name, NUMBER, decimal=decimal or ".")
         values, strays = numbers.parse(cells, column.decimal, self.settings.missing)
-        if len(strays) and (fitted := self._fit_mixed(position, values, strays)):
-            return fitted
+        if len(strays) and (mixed := self._fit_mixed(position, values, strays)):
+            return mixed
         if not decimal:
             familiar = column.familiar_marks(self.table.delimiter)
             numbers.require_clear(self.table, position, set(numbers.MARKS) - familiar)
@@ -189,7 +198,10 @@ def summarize(fitted: list[FittedColumn], settings: DataSettings) -> list[str]:
         f"{headings.get(role, f'left out as {role}')}: {text.listed(names)}"
         for role, names in by_role.items()
     ]
-    notes += [text.printable(f"{each.column.name} {each.remark}") for each in fitted if each.remark]
+    for each in fitted:
+        name, categories = text.printable(each.column.name), each.column.categories
+        notes += [f"{name} {each.remark}"] if each.remark else []
+        notes += categories.doubts(name) if categories else []
     if gaps := sum(each.gaps for each in fitted):
         notes.append(f"missing or rare values: {gaps:,}, given the training mean or no category")
     names = [each.column.name for each in fitted if each.column.is_feature]

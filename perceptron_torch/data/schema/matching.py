@@ -45,7 +45,9 @@ class Matcher:
                     "the label"
                 )
             if label is None and places.label is not None:
-                self._require_labels(table, places.label)
+                self.require_labels(table, places.label)
+            elif label is None and len(table.columns) > len(self.features):
+                self._require_no_labels(table, places)
             return places
         *found, own_label = table.find_all([c.name for c in (*self.features, self._label_column())])
         if absent := [c.name for c, at in zip(self.features, found, strict=True) if at is None]:
@@ -134,7 +136,7 @@ class Matcher:
                 return Places([at for column, at in pairs if column.is_feature], label)
         return None
 
-    def _require_labels(self, table: Table, position: int) -> None:
+    def require_labels(self, table: Table, position: int) -> None:
         """A feature's values where the label stood show that the columns have shifted."""
         codes, cells = numbers.distinct(table.columns[position][:1000])
         is_feature = np.array([numbers.any_number(cell) is not None for cell in cells], bool)
@@ -146,4 +148,19 @@ class Matcher:
                 f"{table.source}: {table.title(position)} held the label in training, but here has "
                 f"labels never seen in training ({text.listed(cells, 3)}); if the label has moved, "
                 "give its position as data.test_label"
+            )
+
+    def _require_no_labels(self, table: Table, places: Places) -> None:
+        """A table that lacks its id but has its label is as wide as one the other way round."""
+        end = 0 if self.columns[0].role == LABEL else -1
+        position, mean = places.features[end], float(self.about.fill[end])
+        cells = numbers.distinct(table.columns[position][:1000])[1]
+        if len(table) < 10 or (self.classes.places(cells, self.missing) < 0).any():
+            return
+        known = [n for n in map(numbers.any_number, self.classes.values) if n is not None]
+        is_number = self.features[end].role == NUMBER
+        if is_number and known and len(cells) > 1 and not min(known) <= mean <= max(known):
+            raise ValueError(
+                f"{table.source}: {table.title(position)} should be a feature, but holds only "
+                "labels; if it is the label, give its position as data.test_label"
             )

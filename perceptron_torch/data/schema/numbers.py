@@ -145,13 +145,13 @@ def _parse_plainly(column: Any, decimal: str, absent: set[str]) -> np.ndarray | 
 
 def require_numbers(table: Table, position: int, values: np.ndarray, strays: np.ndarray) -> None:
     if len(strays):
-        cell = str(table.columns[position][int(strays[0])].as_py()).strip()[:60]
+        cell = str(table.columns[position][int(strays[0])].as_py()).strip()
         reason = (
             "is not a number, in a column of numbers; correct it, or see data.missing, "
             "data.categorical and data.drop"
             if any_number(cell) is None
             else "does not have the decimal mark of the other numbers, or of data.decimal"
         )
-        raise ValueError(f"{table.place(position, int(strays[0]))}: {cell!r} {reason}")
+        raise ValueError(f"{table.place(position, int(strays[0]))}: {cell[:60]!r} {reason}")
     if np.isinf(values).any():
         raise ValueError(f"{table.place(position, int(np.isinf(values).argmax()))} is infinity")

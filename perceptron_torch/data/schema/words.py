@@ -53,9 +53,11 @@ class Vocabulary:
 def are_sentences(cells: Sequence[str]) -> bool:
     """Three words a cell or more, and varied ones: not names, codes or "sample number 17"."""
     sample = cells[:: 1 + len(cells) // 200]
-    tokens = (t for cell in sample for t in _UNSPACED.sub(r" \g<0> ", _normalized(cell)).split())
+    spaced = (_UNSPACED.sub(r" \g<0> ", cell[:MAX_TEXT_CHARACTERS]) for cell in sample)
+    tokens = (token for cell in spaced for token in cell.split())
     words = [t for t in tokens if any(map(str.isalpha, t)) and not any(map(str.isdigit, t))]
-    return len(words) >= 3 * len(sample) and len(set(words)) > 6
+    may_be_names = sum(map(str.istitle, words)) > 0.9 * len(words)
+    return len(words) >= (5 if may_be_names else 3) * len(sample) and len(set(words)) > 6
 
 
 def _normalized(text: str) -> str:
