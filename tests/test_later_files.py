@@ -62,6 +62,12 @@ def test_proof_anywhere_in_a_file_settles_all_of_it():
         assert model.encode("later.csv")[[0, -1]].tolist() == [[8.5, 30], [1, 30.5]]
 
 
+def test_the_delimiter_is_the_one_that_suits_the_columns():
+    model, _ = fit("y,a,b\n" + as_csv(Y, X[:, 1], X[:, 2]))
+    Path("later.csv").write_text("3,5;703,25\n")
+    assert model.encode("later.csv").tolist() == [[3.5, 703.25]]
+
+
 def test_a_flag_always_wins(cli):
     model, _ = fit(GERMAN, decimal=",")
     error = predict_text(cli, "price\tage\n8,500\t30\n12,50\t30\n", "--decimal .", status=1)

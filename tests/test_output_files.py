@@ -76,3 +76,16 @@ def test_damage_anywhere_in_a_model_is_noticed():
         Path("other").write_bytes(content)
         with pytest.raises(ValueError, match="damaged"):
             load("other")
+
+
+def test_help_does_not_import_torch():
+    program = """
+import sys
+from perceptron_torch.cli import main
+for command in "predict", "evaluate", "export":
+    try:
+        main([command, "--help"])
+    except SystemExit:
+        assert "torch" not in sys.modules
+"""
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0

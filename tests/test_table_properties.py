@@ -99,6 +99,8 @@ def test_a_row_scores_the_same_alone_and_in_any_file(
     with small_blocks(block):
         np.testing.assert_allclose(model.scores("train.csv"), expected, atol=1e-9)
         for part in slice(None), slice(0, 1), slice(1, 2), slice(2, 5):
+            if rows[part].isna().all(axis=None):
+                continue  # Nothing would tell the delimiter, or a title from a header.
             Path("later.csv").write_bytes(later.text(rows[part], has_header).encode())
             scores = scores_or_refusal(model, "later.csv")
             if part == slice(None) and later.decimal == first.decimal and has_header:

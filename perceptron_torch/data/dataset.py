@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from perceptron_torch.data.preprocessing import Preprocessing
@@ -36,7 +37,9 @@ class Dataset:
 
 
 def load_dataset(settings: DataSettings, seed: int = 0) -> Dataset:
-    return Source(settings).split(seed)
+    dataset = Source(settings).split(seed)
+    pa.default_memory_pool().release_unused()  # Arrow would keep the cells' memory for itself.
+    return dataset
 
 
 class Source:

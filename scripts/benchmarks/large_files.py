@@ -45,7 +45,7 @@ def csv(bench: Bench) -> Rows:
                 "rows": f"{len(x):,}",
                 "read and prepare": we,
                 "`pandas.read_csv`": they,
-                "speed-up": times(they, we),
+                "ours over theirs": times(we, they),
                 "MB added": int(added),
             },
         )

@@ -54,7 +54,7 @@ def find_layout(rows: list[list[str]], request: Request, source: str) -> Layout:
 
     def is_full(row: list[str]) -> bool:
         # A header may lack the data's trailing delimiter, or have one of its own.
-        fits = len(row) > used[-1] and not any(row[width:])
+        fits = len(row) >= max(used[-1] + 1, min(2, width)) and not any(row[width:])
         return fits and sum(map(bool, row)) > len(used) // 2
 
     start = next((i for i, row in enumerate(rows) if is_full(row)), 0)

@@ -9,7 +9,7 @@ from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.raw import Table, name_key
 from perceptron_torch.data.schema import numbers
 from perceptron_torch.data.schema.categories import UNSEEN, Categories
-from perceptron_torch.data.schema.columns import DROPPED, EMPTY, LABEL, NUMBER, TEXT, Column
+from perceptron_torch.data.schema.columns import DROPPED, EMPTY, LABEL, NUMBER, Column
 from perceptron_torch.output import text
 
 
@@ -68,21 +68,11 @@ class Matcher:
             return all(numbers.any_number(cell) is None for cell in row)
         if len(row) > 2 and row == list(map(str, range(len(row)))):
             return None  # What pandas writes for columns without names.
-        absent = numbers.missing_keys(self.missing, among_numbers=True)
-        as_data = places.label is not None and self._is_among(self.classes, row[places.label])
-        as_names = False
-        for column, cell in zip(self.features, (row[at] for at in places.features), strict=True):
-            if cell.casefold() in absent:
-                as_data = True
-            elif column.role == NUMBER:
-                is_number = (
-                    numbers.any_number(cell) is not None or cell.lower() in numbers.TRUTH_VALUES
-                )
-                as_data, as_names = as_data or is_number, as_names or not is_number
-            elif column.role == TEXT:
-                as_data |= not (cell.isascii() and cell.isidentifier())
-            elif column.categories:
-                as_data |= self._is_among(column.categories, cell)
+        pairs = zip(self.features, places.features, strict=True)
+        suits = [(column.role, self._suits(column, row[at])) for column, at in pairs]
+        has_class = places.label is not None and self._is_among(self.classes, row[places.label])
+        as_data = has_class or any(is_suited for _, is_suited in suits)
+        as_names = (NUMBER, False) in suits
         return None if as_data == as_names else as_names
 
     def has_label(self, names: list[str] | None, width: int) -> bool:
@@ -91,11 +81,19 @@ class Matcher:
         places = self._in_row(width)
         return self.label is not None or (places is not None and places.label is not None)
 
-    def merit(self, rows: list[list[str]], width: int, delimiter: str) -> int:
+    def merit(self, rows: list[list[str]], width: int, delimiter: str) -> float:
         """How well a file's first rows suit the model when they are split at `delimiter`."""
         if any(self._has_names(row) for row in rows[:10] if len(row) > 1):
-            return 4
-        return 0 if self._in_row(width) is None else 1 + (delimiter == self.about.delimiter)
+            return 6
+        places, row = self._in_row(width), next(row for row in rows[::-1] if len(row) == width)
+        if places is None:
+            return 0
+        pairs = zip(self.features[:64], places.features, strict=False)
+        suits = [self._suits(column, row[at]) for column, at in pairs]
+        if places.label is not None:
+            suits.append(self.classes.places([row[places.label]], self.missing)[0] != UNSEEN)
+        is_as_trained = delimiter == self.about.delimiter != ","  # Commas also mark decimals.
+        return 1 + 3 * sum(suits) / len(suits) + 0.5 * is_as_trained
 
     def is_one_column(self, rows: list[list[str]]) -> bool:
         """Whether the lines hold the only feature alone, so that their commas belong to it."""
@@ -111,6 +109,16 @@ class Matcher:
 
     def _label_column(self) -> Column:
         return next(column for column in self.columns if column.role == LABEL)
+
+    def _suits(self, column: Column, cell: str) -> bool:
+        """Whether the column could hold this cell without a doubt."""
+        if cell.casefold() in numbers.missing_keys(self.missing, among_numbers=True):
+            return True
+        if column.role == NUMBER:
+            return numbers.any_number(cell) is not None or cell.lower() in numbers.TRUTH_VALUES
+        if column.categories:
+            return self._is_among(column.categories, cell)
+        return not (cell.isascii() and cell.isidentifier())  # Text, unless it might be a name.
 
     def _is_among(self, categories: Categories, cell: str) -> bool:
         return bool(categories.places([cell], self.missing)[0] >= 0)
