@@ -63,7 +63,7 @@ def test_proof_anywhere_in_a_file_settles_all_of_it():
 
 
 def test_the_delimiter_is_the_one_that_suits_the_columns():
-    model, _ = fit("y,a,b\n" + as_csv(Y, X[:, 1], X[:, 2]))
+    model, _ = fit("y,a,b\n" + as_csv(Y, X[:, 1], X[:, 2]), label="y")
     Path("later.csv").write_text("3,5;703,25\n")
     assert model.encode("later.csv").tolist() == [[3.5, 703.25]]
 
