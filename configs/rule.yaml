@@ -3,9 +3,5 @@ data:
   source: digits
 model:
   kind: perceptron
-  margin: auto
-  multiclass: joint
-  keep: average
-  patience: auto
 trainer:
   max_epochs: 100

@@ -1,38 +1,67 @@
-"""The perceptron as a PyTorch library. Lightning, scikit-learn and compilers load on first use."""
+"""The perceptron as a PyTorch library. Each name loads what it needs on first use."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from perceptron_torch import functional
-from perceptron_torch.layers import MultiLayerPerceptron, Perceptron, SigmoidPerceptron
-from perceptron_torch.optim import PerceptronRule
-
 if TYPE_CHECKING:
-    from perceptron_torch.estimator import PerceptronClassifier
+    from perceptron_torch import functional
+    from perceptron_torch.estimator import (
+        MultiLayerPerceptronClassifier,
+        PerceptronClassifier,
+        SigmoidPerceptronClassifier,
+    )
+    from perceptron_torch.layers import MultiLayerPerceptron, Perceptron, SigmoidPerceptron
+    from perceptron_torch.optim import PerceptronRule
+    from perceptron_torch.probe import Probe
+    from perceptron_torch.probe.callback import ProbeCallback
+    from perceptron_torch.probe.layerwise import probe_layers
     from perceptron_torch.saved.model import load
+    from perceptron_torch.tracing import trace
     from perceptron_torch.training.module import PerceptronModule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "MultiLayerPerceptron",
+    "MultiLayerPerceptronClassifier",
     "Perceptron",
     "PerceptronClassifier",
     "PerceptronModule",
     "PerceptronRule",
+    "Probe",
+    "ProbeCallback",
     "SigmoidPerceptron",
+    "SigmoidPerceptronClassifier",
     "functional",
     "load",
+    "probe_layers",
+    "trace",
 ]
 
-_LAZY_HOMES = {
+_HOMES = {
+    "MultiLayerPerceptron": "layers",
+    "MultiLayerPerceptronClassifier": "estimator",
+    "Perceptron": "layers",
     "PerceptronClassifier": "estimator",
     "PerceptronModule": "training.module",
+    "PerceptronRule": "optim",
+    "Probe": "probe",
+    "ProbeCallback": "probe.callback",
+    "SigmoidPerceptron": "layers",
+    "SigmoidPerceptronClassifier": "estimator",
     "load": "saved.model",
+    "probe_layers": "probe.layerwise",
+    "trace": "tracing",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY_HOMES:
+    if name == "functional":
+        return import_module(f"{__name__}.functional")
+    if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(f"{__name__}.{_LAZY_HOMES[name]}"), name)
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *__all__]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -133,6 +133,15 @@ class MultiLayerPerceptron(nn.Module):
 
 
 Layer = Perceptron | SigmoidPerceptron | MultiLayerPerceptron
+KINDS: dict[str, Any] = {
+    "perceptron": Perceptron,
+    "sigmoid": SigmoidPerceptron,
+    "mlp": MultiLayerPerceptron,
+}
+
+
+def kind_name(layer: Layer) -> str:
+    return next(name for name, kind in KINDS.items() if isinstance(layer, kind))
 
 
 def _predictions(scores: Tensor, x: Tensor) -> Tensor:

@@ -1,31 +1,38 @@
 """The perceptron rule as a torch optimizer."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from perceptron_torch import kernels
+from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights, backends, mixing
+from perceptron_torch.learning.margins import RunningMargin
 
 
 class PerceptronRule(Optimizer):
     """For each row in order, `w += lr * (y - ŷ) * x`. It uses no autograd.
 
+    It takes the rows as they are given. `Probe` and the estimator also standardise them.
+
     Args:
         params: one layer's weight (units, features), and its bias (units,) if it has one.
         lr: a wrong row moves the weights by `2 * lr * y * x`.
-        margin: `None` updates on wrong rows; a number updates whenever `y * f <= margin`.
+        margin: `None` updates on wrong rows; a number updates whenever `y * f <= margin`; "auto"
+            is a number that follows the length of the rows seen so far.
         multiclass: "joint" moves the true class's unit towards a wrong row and the best wrong
             unit away from it; "ovr" trains each unit on its class against the rest.
         average: also track the mean of the weights after each row; see `averaged_parameters`.
         mix_every: under torch.distributed, average the ranks' weights after this many steps, so
             every rank must step equally often. `None` leaves that to your calls of `mix`.
-        backend: "reference" runs the plain torch loop instead of the compiled kernels.
+        backend: "auto" is a compiled kernel on the CPU and "torch" on any other device;
+            "reference" is the plain loop; "triton" is for CUDA.
 
     >>> from perceptron_torch import Perceptron
     >>> layer = Perceptron(2, 1)
@@ -41,7 +48,7 @@ class PerceptronRule(Optimizer):
         self,
         params: Iterable[Any],
         lr: float = 0.01,
-        margin: float | None = None,
+        margin: float | Literal["auto"] | None = None,
         multiclass: str = "joint",
         average: bool = False,
         mix_every: int | None = 1,
@@ -56,17 +63,15 @@ class PerceptronRule(Optimizer):
         # The wrapper around this method imports torch's compiler, which takes over a second.
         inspect.unwrap(Optimizer.add_param_group)(self, param_group)
         shapes = [tuple(parameter.shape) for parameter in param_group["params"]]
-        if (
-            not shapes
-            or len(shapes[0]) != 2
-            or 0 in shapes[0]
-            or shapes[1:] not in ([], [shapes[0][:1]])
-        ):
+        has_weight = bool(shapes) and len(shapes[0]) == 2 and 0 not in shapes[0]
+        if not has_weight or shapes[1:] not in ([], [shapes[0][:1]]):
             raise ValueError(
                 "PerceptronRule needs one layer's weight (units, features) and optional bias "
                 f"(units,), got shapes {shapes}; hidden layers need gradient training"
             )
-        self._rule()
+        backends.require_known(param_group["backend"])
+        mixing.require_interval(param_group["mix_every"])
+        self._rule(automatic_margin=0.0)
 
     def step(  # type: ignore[override]
         self,
@@ -84,45 +89,51 @@ class PerceptronRule(Optimizer):
         Args:
             closure: called first. Lightning passes one.
             inputs: (..., features), dense or sparse CSR. Its autograd history is left alone.
-            targets: for one unit ±1, 0/1 or bool; for several, class indices (...) or a ±1
-                matrix (..., units), whose units then learn independently.
-            sample_weight: (...), multiplies each row's step.
+            targets: for one unit ±1, 0/1 or bool; for several, class indices (...) or a matrix
+                (..., units) of ±1 or 0/1, whose units then learn independently. Rows of target
+                -100 are skipped.
+            sample_weight: (...), multiplies each row's step. Rows of weight 0 are skipped.
             order: the row numbers to visit, which shuffles without copying the rows.
         """
         if inputs is None or targets is None:
             raise TypeError("the rule needs the rows, by keyword: rule.step(inputs=x, targets=y)")
         if closure is not None:
             closure()
-        weights, rule, group = self._weights(), self._rule(), self.param_groups[0]
-        steps = self.state.get(group["params"][0], {}).get("step", 0) + 1
-        mix_now = group["mix_every"] is not None and steps % group["mix_every"] == 0
+        weights, group = self._weights(), self.param_groups[0]
+        state = self.state.get(group["params"][0], {})
+        changes = {"step": state.get("step", 0) + 1}
+        is_mixing = mixing.is_due(changes["step"], group["mix_every"])
 
-        with mixing.failing_together(weights, enabled=mix_now) as finish:
+        with mixing.failing_together(weights, is_mixing) as mix:
             units, features = weights.weight.shape
             batch = Batch.checked(
                 inputs, targets, sample_weight, order, features=features, units=units
             )
-            before = weights.map(torch.clone)
-            try:
-                mistakes = int(kernels.run(batch, weights, rule, group["backend"]).count_nonzero())
-                finish()
-            except BaseException:
-                weights.copy_(before)
-                raise
-        self._keep(weights, steps)
-        return mistakes
+            margin = 0.0
+            if group["margin"] == "auto":
+                running = RunningMargin(**state.get("margin", {})).after(
+                    batch, weights.weight.dtype
+                )
+                margin, changes["margin"] = running.for_unit_lr(features), vars(running)
+            columns = weights.columns_within_reach(batch.x) if not is_mixing else slice(None)
+            with _restored_on_error(weights, columns):
+                updated = kernels.run(batch, weights, self._rule(margin), group["backend"])
+                mix()
+        self._keep(weights, changes)
+        return rows.count_true(updated)
 
     def mix(self) -> None:
         """Give all ranks the mean of their weights, and one average. Every rank must call it."""
         weights = self._weights()
         mixing.mix(weights)
-        self._keep(weights, self.state[self.param_groups[0]["params"][0]].get("step", 0))
+        self._keep(weights, {})
 
     def averaged_parameters(self) -> list[Tensor]:
-        """The mean of the weight, and of the bias, over all rows seen. The layer is not changed."""
+        """The mean of the weight, and of the bias, after each row seen. The layer is not changed,
+        and changing the layer does not change this mean until more rows are seen."""
         if not self.param_groups[0]["average"]:
             raise ValueError("no average is tracked: make the rule with average=True")
-        return self._weights().averaged()
+        return self._as_last_left().averaged()
 
     def averaged_state_dict(self) -> dict[str, Tensor]:
         """`averaged_parameters` by name, for a layer's `load_state_dict`."""
@@ -137,39 +148,69 @@ class PerceptronRule(Optimizer):
                     f"not {tuple(parameter.shape)}"
                 )
         super().load_state_dict(state_dict)
-        for state in self.state.values():
-            if "lag" in state:  # torch would share it with the rule that it came from.
-                state["lag"] = state["lag"].clone()
+        for state in self.state.values():  # torch would share these with the rule they came from.
+            state.update({name: state[name].clone() for name in ("lag", "latest") if name in state})
 
-    def _rule(self) -> Rule:
+    def _rule(self, automatic_margin: float) -> Rule:
         group = self.param_groups[0]
-        backends.require_known(group["backend"])
-        if group["mix_every"] is not None and group["mix_every"] < 1:
-            raise ValueError(f"mix_every must be 1 or more, or None, not {group['mix_every']}")
         lr = group["lr"].item() if isinstance(group["lr"], Tensor) else group["lr"]
-        return Rule(lr, group["margin"], group["multiclass"])
+        margin = lr * automatic_margin if group["margin"] == "auto" else group["margin"]
+        return Rule(lr, margin, group["multiclass"])
+
+    def _as_last_left(self) -> Weights:
+        """The weights as the last step left them, with their lags."""
+        parameters = self.param_groups[0]["params"]
+        states = [self.state.get(parameter, {}) for parameter in parameters]
+        if "lag" not in states[0]:
+            with torch.inference_mode(False):  # State made during validation must outlive it.
+                return Weights.of([parameter.detach() for parameter in parameters], averaging=True)
+        named = {}
+        for name, parameter, state in zip(("weight", "bias"), parameters, states, strict=False):
+            if "latest" not in state:  # Format version 1 did not store it.
+                state["latest"] = _lasting_copy(parameter)
+            named[name], named[f"{name}_lag"] = (state[k].to(parameter) for k in ("latest", "lag"))
+        return Weights(**named, seen=states[0]["seen"])
 
     def _weights(self) -> Weights:
-        """The parameters and their state, sharing their memory."""
+        """The parameters, sharing their memory, and their lags."""
         group = self.param_groups[0]
-        parameters = [parameter.detach() for parameter in group["params"]]
-        states = [self.state.get(parameter, {}) for parameter in group["params"]]
-        weights = Weights(*parameters)
-        if group["average"]:
-            with torch.inference_mode(False):  # State made during validation must outlive it.
-                lags = [
-                    state["lag"].to(parameter) if "lag" in state else torch.zeros_like(parameter)
-                    for parameter, state in zip(parameters, states, strict=True)
-                ]
-            weights.weight_lag, weights.bias_lag = (*lags, None)[:2]
-            weights.seen = states[0].get("seen", 0)
+        weights = Weights.of([parameter.detach() for parameter in group["params"]], averaging=False)
+        if not group["average"]:
+            return weights
+        left = self._as_last_left()
+        lags = left.lags()
+        for place, (now, then) in enumerate(zip(weights.last(), left.last(), strict=True)):
+            if not torch.equal(now, then):  # A change from outside counts as one more update.
+                lags[place] = _lasting_copy(lags[place] + left.seen * (now - then))
+        weights.weight_lag, weights.seen = lags[0], left.seen
+        weights.bias_lag = None if weights.bias is None else lags[1]
         return weights
 
-    def _keep(self, weights: Weights, steps: int) -> None:
+    def _keep(self, weights: Weights, changes: dict[str, Any]) -> None:
         parameters = self.param_groups[0]["params"]
-        self.state[parameters[0]]["step"] = steps
-        for parameter, lag in zip(parameters, (weights.weight_lag, weights.bias_lag), strict=False):
-            # Kernels write behind autograd's back; a pending backward must see the change.
-            torch.autograd.graph.increment_version(parameter)
-            if lag is not None:
-                self.state[parameter].update(lag=lag, seen=weights.seen)
+        self.state[parameters[0]].update(changes)
+        # Kernels write behind autograd's back; a pending backward must see the change.
+        torch.autograd.graph.increment_version(parameters)
+        for parameter, now, lag in zip(parameters, weights.last(), weights.lags(), strict=False):
+            self.state[parameter].update(lag=lag, seen=weights.seen, latest=now.clone())
+
+
+def _lasting_copy(tensor: Tensor) -> Tensor:
+    with torch.inference_mode(False):
+        return tensor.detach().clone()
+
+
+@contextmanager
+def _restored_on_error(weights: Weights, columns: slice | Tensor) -> Iterator[None]:
+    """Undo training that fails or is interrupted. Only these `columns` can have changed."""
+    tensors = list(weights.named().values())
+    is_partial = [isinstance(columns, Tensor) and tensor.dim() == 2 for tensor in tensors]
+    saved = [
+        t[:, columns] if part else t.clone() for t, part in zip(tensors, is_partial, strict=True)
+    ]
+    try:
+        yield
+    except BaseException:
+        for tensor, part, values in zip(tensors, is_partial, saved, strict=True):
+            tensor[(slice(None), columns) if part else ...] = values
+        raise

@@ -5,10 +5,10 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.measuring import Bench
+from perceptron_torch.training.fitting import quiet_lightning
 
 from perceptron_torch.output import files
 from perceptron_torch.report.environment import environment
-from perceptron_torch.training.fitting import quiet_lightning
 
 SUITES = {
     "fit": "rule",

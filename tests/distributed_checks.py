@@ -2,15 +2,20 @@
 
 from pathlib import Path
 
+import lightning_setup
 import pytest
 import torch
 import torch.distributed as dist
+from hosts import Host, host_batches
+from lightning.pytorch.callbacks import ModelCheckpoint
 from problems import Problem, assert_same_bits
 
+from perceptron_torch import Perceptron, PerceptronModule, ProbeCallback, SigmoidPerceptron
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.training import fitting
+from perceptron_torch.training.one_model import ModelJob
 from perceptron_torch.training.settings import ModelSettings
+from perceptron_torch.training.trainers import make_trainer, quiet_lightning
 
 
 def from_both(value):
@@ -29,12 +34,41 @@ def check_models():
     ]:
         options = {"accelerator": "cpu", "max_epochs": 6}
         options |= {"enable_checkpointing": False, "enable_progress_bar": False}
-        trainer = fitting.make_trainer(dataset, settings, options)
-        fit = fitting.prepare(dataset, settings, trainer, seed=0)(None)
+        trainer = make_trainer(dataset, settings, options)
+        fit = ModelJob(dataset, settings, trainer, seed=0).run()
         assert_same_bits(*from_both(fit.model.layer.state_dict()))
         assert fit.judge(dataset.test)[0].accuracy > 0.9
         alone = fit.judge(dataset.validation)[0].confusion
         assert torch.equal(trainer.lightning_module.quality["val"].confusion, alone)
+
+
+def on_two_ranks(epochs, **options):
+    return lightning_setup.trainer(epochs, devices=2, strategy="ddp", **options)
+
+
+def check_a_users_loader():
+    x, y = lightning_setup.X * 0.01 + 3, lightning_setup.Y
+    for layer, options in (Perceptron(7, 3), {"mix_every": None}), (SigmoidPerceptron(7, 3), {}):
+        module = PerceptronModule(layer, class_weight="balanced", **options)
+        on_two_ranks(5).fit(module, lightning_setup.loader(x, y, batch_size=16))
+        assert_same_bits(*from_both(layer.state_dict()))
+        assert (layer.predict(x) == y).float().mean() > 0.85
+
+
+def check_the_probe_callback():
+    def fit(epochs, saver=None, checkpoint=None):
+        torch.manual_seed(0)
+        callback = ProbeCallback(["body.0", "body"], 8)
+        callbacks = [callback, saver] if saver else [callback]
+        trainer = on_two_ranks(epochs, callbacks=callbacks, enable_checkpointing=bool(saver))
+        trainer.fit(Host(), host_batches(rows=430), host_batches(seed=1), ckpt_path=checkpoint)
+        return [callback.state_dict(), trainer.callback_metrics]
+
+    whole, saver = fit(4), ModelCheckpoint("checkpoints")
+    assert_same_bits(*from_both(whole))
+    assert whole[1]["probe/body/val_accuracy"] > 0.9
+    fit(2, saver)
+    assert_same_bits(fit(4, checkpoint=saver.best_model_path), whole)
 
 
 def check_the_rule_in_a_users_own_job(rank):
@@ -48,6 +82,10 @@ def check_the_rule_in_a_users_own_job(rank):
     torch.testing.assert_close(rule.averaged_parameters()[0], 0.8 * first + 0.2 * second)
     assert_same_bits(*from_both(rule.averaged_parameters()))
 
+    own_rule.mix()
+    assert_same_bits(own.weight.data, layer.weight.data)
+    assert_same_bits(own_rule.averaged_parameters(), rule.averaged_parameters())
+
     before = layer.weight.data.clone()
     with pytest.raises(ValueError, match=("another rank", "contains NaN")[rank]):
         rule.step(inputs=x * (1, torch.nan)[rank], targets=y)
@@ -55,7 +93,9 @@ def check_the_rule_in_a_users_own_job(rank):
 
 
 if __name__ == "__main__":
-    with fitting.quiet_lightning():
+    with quiet_lightning():
         check_models()
+        check_a_users_loader()
+        check_the_probe_callback()
     check_the_rule_in_a_users_own_job(dist.get_rank())
     Path(f"rank{dist.get_rank()}.ok").touch()

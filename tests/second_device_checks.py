@@ -18,15 +18,19 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from perceptron_torch import (
     MultiLayerPerceptron,
+    MultiLayerPerceptronClassifier,
     Perceptron,
     PerceptronClassifier,
     PerceptronModule,
+    Probe,
     SigmoidPerceptron,
+    SigmoidPerceptronClassifier,
     functional,
     kernels,
 )
 from perceptron_torch.kernels import Rule, Standardizer
 
+ESTIMATORS = [PerceptronClassifier, SigmoidPerceptronClassifier, MultiLayerPerceptronClassifier]
 MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint"), (70, "joint")]
 
 
@@ -151,21 +155,46 @@ def blobs(count=600, features=200):
     return torch.randn(count, features) + torch.randn(3, features)[y], y
 
 
-@pytest.mark.xfail(strict=True, reason="the margin and `predict` read the rows on the host")
-def test_the_estimator_keeps_rows_on_the_device():
+@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize("options", [{}, {"class_weight": "balanced", "keep": "best"}])
+def test_the_estimator_keeps_rows_on_the_device(kind, options):
     x, y = blobs()
     on_device = x.to(DEVICE), y.to(DEVICE)
     with recorded() as recording:
-        model = PerceptronClassifier(max_iter=3).fit(*on_device)
+        model = kind(max_iter=2, **options).fit(*on_device)
         predicted = model.predict(on_device[0])
-    assert sum(recording.to_host) < x.numel() / 10
+        assert model.predict_proba(on_device[0]).argmax(1).tolist() == y.tolist()
+    assert max(recording.to_host) < x.numel() / 4  # The hidden layer's weights are the largest.
     assert torch.as_tensor(predicted).tolist() == y.tolist()
 
 
-def test_the_estimator_takes_rows_to_its_device():
-    x, y = (tensor.numpy() for tensor in blobs())
+def test_mostly_zeros_and_a_stream_on_the_device():
+    x, y = blobs()
+    x = (x > 3.5) * x + torch.eye(3, 200)[y]
+    fitted = PerceptronClassifier(max_iter=2).fit(x.to(DEVICE), y)
+    assert fitted.score(x, y) == fitted.partial_fit(x.to(DEVICE), y).score(x, y) == 1
+
+
+def test_the_probe_follows_its_host():
+    x, y = blobs()
+    probe = Probe(200, 3, memory=200)
+    probe.update(x[:100], y[:100])
+    probe.to(DEVICE)
     with recorded() as recording:
-        model = PerceptronClassifier(max_iter=3, device=second_device.NAME).fit(x, y)
+        for features, targets in zip(x.to(DEVICE).split(100), y.to(DEVICE).split(100), strict=True):
+            probe.update(features, targets)
+        probabilities = probe.predict_proba(x.to(DEVICE))
+    assert probabilities.device == probe.state_dict()["weights.weight"].device == DEVICE
+    assert max(recording.to_host) <= 100
+    assert probabilities.argmax(1).tolist() == probe.cpu().predict(x).tolist() == y.tolist()
+
+
+@pytest.mark.parametrize("kind", ESTIMATORS)
+def test_the_estimator_takes_float64_rows_to_its_device(kind):
+    x, y = blobs()
+    x, y = x.double().numpy(), y.numpy()
+    with recorded() as recording:
+        model = kind(max_iter=2, device=second_device.NAME).fit(x, y)
     assert sum(recording.to_device) >= x.size
     assert pickle.loads(pickle.dumps(model)).score(x, y) == 1
 

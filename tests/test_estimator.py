@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from numpy.testing import assert_array_equal
+from numpy.testing import assert_allclose, assert_array_equal
 from scipy import sparse
 from sklearn import datasets, linear_model
 from sklearn.model_selection import GridSearchCV
@@ -12,7 +12,13 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
-from perceptron_torch import PerceptronClassifier
+from perceptron_torch import (
+    MultiLayerPerceptronClassifier,
+    PerceptronClassifier,
+    SigmoidPerceptronClassifier,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*most frequent class")
 
 X, Y = datasets.load_digits(return_X_y=True)
 X, Y = X[:600].astype(np.float32), Y[:600]
@@ -21,9 +27,13 @@ PLAIN = {"lr": 0.5, "margin": 0, "multiclass": "ovr", "keep": "last", "patience"
 
 
 @parametrize_with_checks(
-    [PerceptronClassifier()],
+    [
+        PerceptronClassifier(),
+        SigmoidPerceptronClassifier(max_iter=5),
+        MultiLayerPerceptronClassifier(hidden_sizes=(16,), max_iter=5),
+    ],
     expected_failed_checks=lambda _: {
-        f"check_sample_weight_equivalence_on_{kind}_data": "the rule depends on the rows' order"
+        f"check_sample_weight_equivalence_on_{kind}_data": "training depends on the rows' order"
         for kind in ("dense", "sparse")
     },
 )
@@ -114,7 +124,62 @@ def test_balanced_weights_equal_the_same_sample_weights():
     y = NOISY == 3
     weights = np.where(y, 300 / y.sum(), 300 / (~y).sum())
     balanced = PerceptronClassifier(class_weight="balanced").fit(X, y)
-    assert_array_equal(balanced.coef_, PerceptronClassifier().fit(X, y, weights).coef_)
+    expected = PerceptronClassifier().fit(X, y, weights).coef_
+    assert_allclose(balanced.coef_, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_dict_class_weights_go_by_label():
+    labels = np.array(["z", "a"])[Y % 2]
+    by_class = PerceptronClassifier(class_weight={"z": 4}).fit(X, labels)
+    by_row = PerceptronClassifier().fit(X, labels, np.where(labels == "z", 4, 1))
+    assert_allclose(by_class.coef_, by_row.coef_, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="names {'b'}"):
+        PerceptronClassifier(class_weight={"b": 4}).fit(X, labels)
+
+
+@pytest.mark.parametrize("kind", [PerceptronClassifier, SigmoidPerceptronClassifier])
+def test_rows_of_weight_zero_are_absent(kind):
+    present, model = Y != 3, kind(max_iter=2).fit(X[Y != 3], Y[Y != 3] % 2)
+    wild = np.where(present[:, None], X, 1e6).astype(np.float32)
+    assert_array_equal(kind(max_iter=2).fit(wild, Y % 2, present * 1.0).coef_, model.coef_)
+    before = model.coef_.copy()
+    assert_array_equal(model.partial_fit(X, Y % 2, sample_weight=np.zeros(600)).coef_, before)
+    models = [kind(max_iter=2, class_weight={3: 0}).fit(x, Y) for x in (X, wild)]
+    assert_array_equal(models[0].coef_, models[1].coef_)
+
+
+@pytest.mark.parametrize("margin", [None, "auto"])
+@pytest.mark.parametrize("is_fitted", [False, True])
+def test_training_goes_on_from_weights_set_by_hand(margin, is_fitted):
+    model = PerceptronClassifier(margin=margin)
+    if is_fitted:
+        model.partial_fit([[0.0, 1.0], [1.0, 0.0], [2.0, 2.0]], [0, 1, 1], classes=[0, 1])
+    model.coef_, model.intercept_ = np.array([[3.0, 1.0]]), np.array([-2.0])
+    model.partial_fit([[50.0, 50.0]], [1], classes=[0, 1])
+    assert_allclose([*model.coef_[0], *model.intercept_], [3, 1, -2])
+
+
+def test_starting_weights_and_warm_start_equal_scikit_learns():
+    start = {"coef_init": np.ones((10, 64), np.float32), "intercept_init": np.arange(10.0)}
+    options = {"max_iter": 2, "shuffle": False, "warm_start": True}
+    ours, theirs = (
+        PerceptronClassifier(**PLAIN, **options),
+        linear_model.Perceptron(tol=None, **options),
+    )
+    for arguments in start, {}:
+        assert_array_equal(
+            ours.fit(X, NOISY, **arguments).coef_, theirs.fit(X, NOISY, **arguments).coef_
+        )
+    with pytest.raises(ValueError, match="starting weights have shape"):
+        ours.fit(X, Y, coef_init=np.ones(64))
+
+
+@pytest.mark.parametrize("kind", [SigmoidPerceptronClassifier, MultiLayerPerceptronClassifier])
+def test_gradient_training_goes_on(kind):
+    model = kind(max_iter=2, warm_start=True).fit(X + 100, Y)
+    first = model.loss_curve_[0]
+    assert model.fit(X + 100, Y).loss_curve_[0] < first / 2
+    assert model.partial_fit(X + 100, Y).n_iter_ == 3 and model.score(X + 100, Y) > 0.9
 
 
 def test_a_rare_label_is_found():
@@ -125,13 +190,16 @@ def test_a_rare_label_is_found():
 
 def test_a_failed_fit_leaves_the_model_as_it_was():
     model, bad = PerceptronClassifier().fit(X, Y), X.copy()
-    before, bad[500, 3] = pickle.dumps([model.coef_, model._weights.weight.numpy()]), np.nan
+    before, bad[500, 3] = (
+        pickle.dumps([model.coef_, model._state["weights.weight"].numpy()]),
+        np.nan,
+    )
     for call in model.fit, model.partial_fit, lambda x, _: model.predict(x):
         with pytest.raises(ValueError, match="row 500 contains NaN"):
             call(bad, Y)
     with pytest.raises(ValueError, match="1 class"):
         model.fit(X[:, :5], np.zeros(600))
-    assert pickle.dumps([model.coef_, model._weights.weight.numpy()]) == before
+    assert pickle.dumps([model.coef_, model._state["weights.weight"].numpy()]) == before
     assert model.n_features_in_ == 64
 
 

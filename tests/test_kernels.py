@@ -1,11 +1,14 @@
 """Every compiled path against the plain reference."""
 
+import errno
 import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from types import FunctionType
 from unittest import mock
 
+import numba
 import numpy as np
 import pytest
 import torch
@@ -18,6 +21,7 @@ from perceptron_torch import Perceptron, PerceptronRule, kernels
 from perceptron_torch.inputs import rows
 from perceptron_torch.kernels.cpu import backend as cpu
 from perceptron_torch.kernels.cpu import team
+from perceptron_torch.kernels.cpu.compiling import compiled
 from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 
 problems = st.builds(
@@ -162,3 +166,25 @@ assert_same_bits(problem.train(), expected)
 assert_same_bits(problem.train(prepare=lambda x: x.to_sparse()), expected)
 """
     subprocess.run([sys.executable, "-c", program], cwd=os.path.dirname(__file__), check=True)
+
+
+@pytest.mark.parametrize("trouble", ["truncated index", "truncated data", "full disk"])
+def test_trouble_with_the_cache_only_costs_a_compilation(trouble, tmp_path):
+    def new_kernel():
+        with mock.patch.object(numba.config, "CACHE_DIR", str(tmp_path)):
+            return compiled(FunctionType(_double.__code__, {"__name__": __name__}))
+
+    if trouble == "full disk":
+        with mock.patch("os.replace", side_effect=OSError(errno.ENOSPC, "No space left on device")):
+            assert new_kernel()(2) == 4
+        return
+    new_kernel()(1)
+    (path,) = tmp_path.rglob("*.nbi" if trouble == "truncated index" else "*.nbc")
+    whole = path.read_bytes()
+    path.write_bytes(whole[: len(whole) // 2])
+    assert new_kernel()(2) == new_kernel()(2) == 4
+    assert path.stat().st_size > len(whole) // 2
+
+
+def _double(number):
+    return 2 * number

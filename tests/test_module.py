@@ -2,11 +2,11 @@ import copy
 
 import pytest
 import torch
-from lightning import Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import MixedPrecision
-from problems import Problem, assert_same_bits
-from torch.utils.data import DataLoader, TensorDataset
+from lightning_setup import X, Y, loader, trainer
+from problems import assert_same_bits
+from torch.utils.data import DataLoader
 
 from perceptron_torch import (
     MultiLayerPerceptron,
@@ -18,18 +18,6 @@ from perceptron_torch import (
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
-X, Y, _, _ = Problem(rows=200).data()
-
-
-def loader(x=X, y=Y, batch_size=32):
-    return DataLoader(TensorDataset(x, y), batch_size)
-
-
-def trainer(epochs, **options):
-    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
-    defaults = {"accelerator": "cpu", "devices": 1, "enable_checkpointing": "callbacks" in options}
-    return Trainer(max_epochs=epochs, **quiet, **defaults | options)
-
 
 @pytest.mark.parametrize("keep", ["last", "average", "best"])
 def test_the_kept_weights_equal_the_estimators_and_are_the_ones_judged(device, keep, tmp_path):
@@ -38,7 +26,7 @@ def test_the_kept_weights_equal_the_estimators_and_are_the_ones_judged(device, k
     layer, saver = Perceptron(7, 3), ModelCheckpoint(tmp_path)
     module, fitter = (
         PerceptronModule(layer, **options),
-        trainer(100, accelerator=device, callbacks=[saver]),
+        trainer(100, accelerator=device, callbacks=[saver], enable_checkpointing=True),
     )
     fitter.fit(module, loader(), loader())
 
@@ -54,6 +42,19 @@ def test_the_kept_weights_equal_the_estimators_and_are_the_ones_judged(device, k
         saver.best_model_path, "cpu", layer=Perceptron(7, 3), weights_only=True
     )
     assert fitter.global_step > 0 and torch.equal(restored.layer.weight, layer.weight)
+
+
+@pytest.mark.parametrize("batch_size", [50, 301, 1500])
+@pytest.mark.parametrize("classes", [2, 3])
+def test_the_default_rule_is_the_estimators_at_any_batch_size(batch_size, classes):
+    x, y = torch.randn(1500, 30) * torch.logspace(-2, 2, 30) + 5, torch.arange(1500) % classes
+    x[:, 0], x[:, 1], x[77, 1] = x[:, 0] + 0.02 * y, 0, 3  # The sample misses feature 1.
+    expected = PerceptronClassifier(shuffle=False).fit(x, y)
+    module = PerceptronModule(Perceptron(30, len(expected.coef_)))
+    batches = list(zip(x.split(batch_size), y.split(batch_size), strict=True))
+    trainer(100).fit(module, DataLoader(batches, batch_size=None))
+    assert_same_bits(module.layer.state_dict(), expected.layer_.state_dict())
+    assert module.stop_reason == expected.stop_reason_ == "plateau"
 
 
 def test_an_epoch_without_updates_ends_training_with_separating_weights():
@@ -91,16 +92,23 @@ def test_cutting_batches_into_steps_equals_plain_sgd():
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_every_model_learns_in_every_precision(device, precision, batch_size):
     for layer in Perceptron(7, 3), SigmoidPerceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
-        module = PerceptronModule(layer, batch_size=batch_size, schedule="one_cycle")
+        settings = {"batch_size": batch_size, "schedule": "one_cycle"}
+        module = PerceptronModule(layer, **{} if isinstance(layer, Perceptron) else settings)
         trainer(8, accelerator=device, precision=precision).fit(module, loader())
         assert (layer.predict(X) == Y).float().mean() > 0.8
 
 
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_a_gradient_scaler_as_on_a_gpu(batch_size):
-    for layer in Perceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
-        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=1024))
-        trainer(8, plugins=[plugin]).fit(PerceptronModule(layer, batch_size=batch_size), loader())
+    """Its scale starts so high that the first steps are skipped."""
+    for layer in Perceptron(7, 3), SigmoidPerceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
+        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2**22))
+        settings = {} if isinstance(layer, Perceptron) else {"batch_size": batch_size}
+        try:
+            torch.use_deterministic_algorithms(True)  # Fills uninitialised memory with NaN.
+            trainer(8, plugins=[plugin]).fit(PerceptronModule(layer, **settings), loader())
+        finally:
+            torch.use_deterministic_algorithms(False)
         assert (layer.predict(X) == Y).float().mean() > 0.8
 
 

@@ -38,6 +38,48 @@ def test_the_average_is_the_mean_of_the_weights_after_each_row():
     torch.testing.assert_close(rule.averaged_state_dict(), means)
 
 
+def test_the_average_counts_changes_from_outside_and_loading_it_is_harmless():
+    problem = Problem(dtype=torch.float64)
+    (x, y, _, _), (layer, rule) = problem.data(), problem.learner()
+    history = []
+    for place, (row, target) in enumerate(zip(x, y, strict=True)):
+        rule.step(inputs=row, targets=target)
+        history.append(layer.weight.data.clone())
+        if place % 10 == 9:
+            layer.load_state_dict(average := rule.averaged_state_dict())
+            assert_same_bits(rule.averaged_state_dict(), average)
+        if place == 24:
+            layer.weight.data *= 3
+    torch.testing.assert_close(rule.averaged_parameters()[0], torch.stack(history).mean(0))
+
+
+@pytest.mark.parametrize("margin", [None, "auto"])
+@pytest.mark.parametrize("units", [1, 3])
+def test_skipped_rows_are_absent(margin, units):
+    problem = Problem(units=units, margin=margin)
+    (x, y, _, _), present = problem.data(), torch.arange(50) % 4 > 0
+    spoiled, y = x.where(present[:, None], torch.nan), y.flatten()
+    averages = []
+    for arguments in [
+        {"inputs": x[present], "targets": y[present]},
+        {"inputs": spoiled, "targets": y.where(present, -100)},
+        {"inputs": spoiled, "targets": y, "sample_weight": present},
+    ]:
+        rule = problem.learner()[1]
+        rule.step(**arguments)
+        rule.step(inputs=x, targets=y, sample_weight=torch.zeros(50))
+        averages.append(rule.averaged_parameters())
+    assert_same_bits(averages[1:], [averages[0]] * 2)
+
+
+def test_the_automatic_margin_follows_the_rows_and_the_rate():
+    x, y, _, _ = Problem(rows=200).data()
+    x = (x >= 0) * 2.0 - 1  # Each row's squared length is 7, so one update is 2 · lr · 7.
+    (layer, rule), (twin, explicit) = (Problem(margin=m).learner() for m in ("auto", 3.5))
+    assert rule.step(inputs=x, targets=y) == explicit.step(inputs=x, targets=y)
+    assert_same_bits(layer.weight, twin.weight)
+
+
 def test_state_survives_saving_and_follows_a_scheduler():
     problem = Problem()
     x, y, _, _ = problem.data()

@@ -17,7 +17,7 @@ def test_two_ranks_agree(tmp_path):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     script = Path(__file__).with_name("distributed_checks.py")
     subprocess.run([*launcher, *loopback, script], cwd=tmp_path, check=True, timeout=240)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["rank0.ok", "rank1.ok"]
+    assert sorted(path.name for path in tmp_path.glob("*.ok")) == ["rank0.ok", "rank1.ok"]
 
 
 def test_trainer_devices_writes_one_folder(tmp_path):
@@ -63,3 +63,20 @@ def test_a_stopped_run_resumes_to_the_same_bits(cli, options, stop):
         Path("stopped/model.safetensors").read_bytes()
         == Path("whole/model.safetensors").read_bytes()
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_fitting_in_a_forked_pool_after_fitting_here():
+    program = """
+import multiprocessing, numpy as np
+from perceptron_torch import PerceptronClassifier
+
+def fit(seed):
+    x = np.random.default_rng(seed).standard_normal((100_000, 20), np.float32)
+    return PerceptronClassifier().fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0)
+
+here = fit(0)
+with multiprocessing.get_context("fork").Pool(1) as pool:
+    assert pool.map_async(fit, [0]).get(60) == [here]
+"""
+    subprocess.run([sys.executable, "-c", program], check=True, timeout=120)

@@ -1,5 +1,9 @@
+import gc
 import json
+import re
+import weakref
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pandas as pd
@@ -7,10 +11,18 @@ import pytest
 import torch
 from birds import birds
 
-from perceptron_torch import Perceptron
+from perceptron_torch import (
+    MultiLayerPerceptronClassifier,
+    Perceptron,
+    PerceptronClassifier,
+    SigmoidPerceptronClassifier,
+)
+from perceptron_torch.data.dataset import Source
 from perceptron_torch.data.scaling import Scaling
-from perceptron_torch.report import pictures, style
-from perceptron_torch.report.comparison import CompareSettings, compare
+from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.inputs import rows
+from perceptron_torch.report import pictures, style, summaries
+from perceptron_torch.report.comparison import CompareSettings, Contender, compare
 
 CONFIG = """
 data: {source: birds.csv}
@@ -40,12 +52,9 @@ def test_compare_repeats_itself_and_outlives_a_failure(cli):
     assert [row.get("test_accuracy") for row in again] == [row.get("test_accuracy") for row in rows]
 
     page = Path("report/report.html").read_text()
-    assert (
-        "<script>" not in page
-        and "=rule &lt;script&gt;" in page
-        and "http" not in page.split("base64")[0]
-    )
-    assert page.count("<img") == page.count('src="data:image/png') == 5
+    assert "<script>" not in page and "=rule &lt;script&gt;" in page
+    assert not re.search("http|//|url", re.sub('base64,[^"]*', "", page))
+    assert page.count("<img") == page.count('src="data:image/png') == 8
     assert pd.read_csv("report/results.csv").contender[0] == "'=rule <script>"
 
     cli("train --data.source birds.csv --trainer.max_epochs 5 --seed 1 --output run")
@@ -61,6 +70,62 @@ def test_the_shipped_comparison_runs():
     settings.data.source, settings.seeds = "iris", [0]
     rows = compare(settings).rows
     assert len(rows) == 6 and all(row["test_accuracy"] > 0.7 for row in rows)
+
+
+@pytest.mark.parametrize("source", ["xor", "iris"])
+def test_folds_leave_no_column_empty(source):
+    contenders = [Contender("rule", max_epochs=3)]
+    results = compare(CompareSettings(DataSettings(source=source), contenders, folds=3))
+    assert [run["fold"] for run in results.runs] == [0, 1, 2]
+    assert results.rows[0]["test_accuracy"] == pytest.approx(
+        np.mean([r["test_accuracy"] for r in results.runs])
+    )
+    for heading, line in summaries.comparison_tables(results):
+        assert len(heading) > 4 and "-" not in line
+
+
+def test_finished_fits_let_go_of_their_rows():
+    alive, split = [], Source.split
+
+    def watched(source, seed):
+        dataset = split(source, seed)
+        alive.append(weakref.ref(dataset.train.x.untyped_storage()))
+        return dataset
+
+    settings = CompareSettings(DataSettings(source="iris"), [Contender("rule", max_epochs=2)])
+    gc.disable()
+    try:
+        with mock.patch.object(Source, "split", watched):
+            results = compare(settings)
+        assert [each() is not None for each in alive] == [True, False, False] and results.dataset
+    finally:
+        gc.enable()
+
+
+def test_memory_that_torch_has_cached_counts_as_free():
+    cached = {"memory_reserved": lambda _: 10_000, "memory_allocated": lambda _: 1000}
+    with mock.patch.multiple(torch.cuda, mem_get_info=lambda _: (0, 10_000), **cached):
+        fits = [rows.fits_on(torch.zeros(n, 1), torch.device("cuda")) for n in (1000, 2000)]
+    assert fits == [True, False]
+
+
+@pytest.mark.parametrize(
+    "kind", [PerceptronClassifier, SigmoidPerceptronClassifier, MultiLayerPerceptronClassifier]
+)
+def test_estimators_in_pictures_that_a_notebook_shows(kind):
+    frame = birds().dropna()
+    x, y = frame[["wing mm", "mass"]], frame.species
+    model = kind(max_iter=3).fit(x, y)
+    regions = pictures.decision_regions(model, x, y)
+    assert [text.get_text() for text in regions.get_legend().texts] == ["Auk", "Pétrel", "Tern"]
+    curves = pictures.learning_curves({"mine": model})
+    assert len(curves.lines[0].get_xdata()) == model.n_iter_
+    assert curves._repr_png_()[:4] == curves.figure._repr_png_()[:4] == b"\x89PNG"
+    assert pictures.weight_images(model, (1, 2)).images
+    if hasattr(model, "coef_"):
+        assert {"Tern", "wing mm"} < {
+            text.get_text() for text in pictures.strongest_features(model).texts
+        }
 
 
 @pytest.mark.parametrize("labels", [(-1, 1), (99, 100), ("no", "yes")])

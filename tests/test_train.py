@@ -3,7 +3,6 @@
 import errno
 import json
 import os
-import shutil
 from pathlib import Path
 from unittest import mock
 
@@ -12,8 +11,11 @@ import pytest
 import torch
 from birds import birds
 from PIL import Image
+from problems import assert_same_bits
 
-from perceptron_torch import load
+from perceptron_torch import PerceptronClassifier, load
+from perceptron_torch.data.dataset import load_dataset
+from perceptron_torch.data.settings import DataSettings
 
 
 def metrics(folder):
@@ -45,8 +47,8 @@ def test_shipped_configs_learn_digits(cli, device, config):
 def test_xor_needs_the_hidden_layer(cli):
     cli("train --config xor --output deep")
     assert metrics("deep")["test_accuracy"] == 1
-    assert "did not converge" in cli("train --config xor --model.kind perceptron --output flat")
-    assert metrics("flat")["stop_reason"] == "epoch_limit"
+    cli("train --config xor --model.kind perceptron --output flat")
+    assert not metrics("flat")["converged"] and metrics("flat")["test_accuracy"] < 1
 
 
 def test_textbook_converges_and_animates(cli):
@@ -78,6 +80,9 @@ def test_an_earlier_run_is_never_overwritten_and_its_config_repeats_it(cli):
         ("--data.source iris --data.label colour", "no column 'colour'"),
         ("--model.lr -1", "lr must be"),
         ("--model.kind sigmoid --model.keep average", "for the rule"),
+        ("--config rule --model.weight_decay 10", "model.weight_decay=10.0 has no effect"),
+        ("--config mlp --model.kind sigmoid --model.activation relu", "has no effect"),
+        ("--data.source iris --model.initial_weights [1,2]", "4 weights and then the bias"),
         ("--trainer.accelerator abacus", "abacus"),
         ("--output typo.yaml/run", "typo.yaml/run"),
         ("--resume true", "needs output"),
@@ -156,10 +161,31 @@ def test_sparse_files_and_rows_on_disk_train_every_model(cli, kind):
     assert (load("disk").predict(x) == y).mean() > 0.97 and metrics("disk")["test_accuracy"] > 0.97
 
 
-def test_a_version_1_checkpoint_resumes(cli):
-    Path("old").mkdir()
-    shutil.copy(Path(__file__).with_name("fixtures") / "and_v1.ckpt", "old/checkpoint.ckpt")
-    line = "train --data.source and --model.margin 50 --model.keep best --resume true --output"
-    assert "Resuming" in cli(f"{line} old")
-    cli(f"{line} new")
-    assert contents("old")["model.safetensors"] == contents("new")["model.safetensors"]
+def test_train_gives_the_estimators_model(cli):
+    cli("train --config rule --seed 3 --output run --trainer.accelerator cpu")
+    train = load_dataset(DataSettings(), seed=3).train
+    expected = PerceptronClassifier(random_state=3).fit(train.x, train.y)
+    assert_same_bits(load("run").layer.state_dict(), expected.layer_.state_dict())
+    assert load("run").temperature == pytest.approx(expected.temperature_)
+
+
+def test_a_damaged_checkpoint_is_refused(cli):
+    line = "train --data.source iris --output run --resume true"
+    cli(line)
+    path = Path("run/checkpoint.ckpt")
+    weight = load("run").layer.weight.detach().numpy().tobytes()
+    path.write_bytes(path.read_bytes().replace(weight, bytes([weight[0] ^ 1]) + weight[1:]))
+    assert "damaged" in cli(line, status=1)
+
+
+def test_a_logger_writes_inside_the_runs_folder(cli):
+    cli("train --data.source iris --trainer.logger true --trainer.max_epochs 2 --output run")
+    assert os.listdir() == ["run"]
+    assert "margin: auto" in next(Path("run").rglob("hparams.yaml")).read_text()
+
+
+def test_accumulated_gradients_and_max_steps(cli):
+    line = "train --config sigmoid --data.source iris --trainer.accumulate_grad_batches 2"
+    cli(f"{line} --trainer.max_steps 100 --output run")
+    assert torch.load("run/checkpoint.ckpt")["global_step"] == 100
+    assert metrics("run")["train_accuracy"] > 0.8

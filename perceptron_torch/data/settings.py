@@ -30,8 +30,8 @@ class DataSettings(Format):
     """What to train on.
 
     Args:
-        source: A built-in set (digits, iris, wine, breast_cancer, moons, blobs, xor, and, or), a
-            file, or a folder of IDX files.
+        source: A built-in set (digits, iris, wine, breast_cancer, moons, blobs, xor, and, or,
+            worked_example), a file, or a folder of IDX files.
         test_source: A separate test file. Without one, a stratified split.
         label: The label column's name or position from 0 (default: the last); an array's name;
             or, for .npy features, a .npy file of labels.

@@ -1,5 +1,9 @@
-"""The scikit-learn estimators."""
+"""The scikit-learn estimators. They adapt the learners, and hold no training logic."""
 
-from perceptron_torch.estimator.classifiers import PerceptronClassifier
+from perceptron_torch.estimator.classifiers import (
+    MultiLayerPerceptronClassifier,
+    PerceptronClassifier,
+    SigmoidPerceptronClassifier,
+)
 
-__all__ = ["PerceptronClassifier"]
+__all__ = ["MultiLayerPerceptronClassifier", "PerceptronClassifier", "SigmoidPerceptronClassifier"]

@@ -1,4 +1,4 @@
-"""What scikit-learn users pass, brought to the forms that the kernels take."""
+"""What scikit-learn users pass, brought to the forms that the learners take."""
 
 from numbers import Integral
 from typing import Any
@@ -20,7 +20,9 @@ def features(estimator: Any, X: Any, reset: bool) -> Tensor:
 
     NaN is left for the kernels to find, which saves a pass over the rows.
     """
-    is_plain = isinstance(X, np.ndarray) and X.dtype in _FLOATS and X.flags.c_contiguous
+    is_plain = (
+        isinstance(X, np.ndarray) and X.dtype in (*_FLOATS, np.uint8) and X.flags.c_contiguous
+    )
     is_plain = is_plain and type(X) is np.ndarray and X.ndim == 2 and X.size > 0
     if is_plain or isinstance(X, Tensor | np.memmap):
         x = rows.as_rows(X)
@@ -79,7 +81,7 @@ def _distinct(y: np.ndarray) -> np.ndarray:
     return np.union1d(guess, y[unseen]) if np.any(unseen) else guess
 
 
-def class_indices(y: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
+def label_positions(y: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
     if len(y) != count:
         raise ValueError(f"X has {count} rows, but y has {len(y)} labels")
     if len(classes) == 2:
@@ -98,36 +100,67 @@ def class_indices(y: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
     return indices
 
 
-def row_weights(
-    class_weight: Any, sample_weight: Any, classes: np.ndarray, indices: np.ndarray, partial: bool
-) -> np.ndarray | None:
-    """Each row's sample weight times its class's weight."""
-    if class_weight is None and sample_weight is None:
-        return None
-    given = on_host(1.0 if sample_weight is None else sample_weight)
-    if np.isscalar(given):
-        given = np.full(len(indices), given)
-    scales = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if scales.shape != indices.shape:
-        raise ValueError(f"sample_weight has shape {scales.shape}, expected {indices.shape}")
+def declared_classes(estimator: Any, classes: Any) -> np.ndarray:
+    """The `classes` of a partial_fit, which may be left out once the estimator knows them."""
+    known = getattr(estimator, "classes_", None)
+    if classes is None and known is None:
+        raise ValueError("the first call of partial_fit needs classes=, all labels that may come")
+    declared = np.asarray(known) if classes is None else classes_of(labels(estimator, classes))
+    if known is not None and not np.array_equal(declared, known):
+        raise ValueError(f"classes={declared} differs from the earlier {known}")
+    return declared
 
-    indices = indices.astype(np.intp)
-    if class_weight == "balanced":
-        totals = np.bincount(indices, scales, len(classes))
-        shares = totals.sum() / len(classes) / np.where(totals > 0, totals, 1)
-        scales = scales * shares[indices]
-    elif isinstance(class_weight, dict):
-        known = classes.tolist()
-        strangers = set(class_weight) - set(known)
-        # A fold may lack a rare class, but then the other classes all have a weight.
-        if strangers and not set(known) <= set(class_weight):
-            raise ValueError(f"class_weight names {strangers}, which are not among {classes}")
-        scales = scales * np.array([class_weight.get(label, 1.0) for label in known])[indices]
-    elif class_weight is not None:
-        raise ValueError(f"class_weight must be 'balanced', a dict or None, not {class_weight!r}")
-    if not partial and not scales.any():
-        raise ValueError("every row's weight is zero, so there is nothing to learn from")
-    return scales
+
+def sample_weights(given: Any, count: int) -> Any:
+    if given is None or isinstance(given, Tensor):
+        return given
+    given = np.full(count, given) if np.isscalar(given) else given
+    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight has shape {weights.shape}, expected {(count,)}")
+    return weights
+
+
+def class_weight_by_index(class_weight: Any, classes: np.ndarray) -> Any:
+    if not isinstance(class_weight, dict):
+        return class_weight
+    known = classes.tolist()
+    strangers = set(class_weight) - set(known)
+    # A fold may lack a rare class, but then the other classes all have a weight.
+    if strangers and not set(known) <= set(class_weight):
+        raise ValueError(f"class_weight names {strangers}, which are not among {classes}")
+    return {
+        index: class_weight[label] for index, label in enumerate(known) if label in class_weight
+    }
+
+
+def starting_weights(
+    own: list[Tensor],
+    earlier: list[Tensor] | None,
+    coef_init: Any = None,
+    intercept_init: Any = None,
+) -> list[Tensor] | None:
+    """The `earlier` weights or the given ones, checked and made like a learner's `own`."""
+    if earlier is None and coef_init is None and intercept_init is None:
+        return None
+    given: list[Any] = list(earlier or map(torch.zeros_like, own))
+    if len(own) > 2 and (coef_init is not None or intercept_init is not None):
+        raise ValueError("coef_init and intercept_init are for a model without hidden layers")
+    if len(given) != len(own) or (intercept_init is not None and len(own) == 1):
+        raise ValueError("the starting weights do not fit this model's layers or fit_intercept")
+    given[0] = given[0] if coef_init is None else coef_init
+    given[-1] = given[-1] if intercept_init is None else intercept_init
+    checked = []
+    for values, like in zip(map(rows.as_rows, given), own, strict=True):
+        if values.shape != like.shape and (1, *values.shape) != like.shape:
+            raise ValueError(
+                f"the starting weights have shape {tuple(values.shape)}, but these features and "
+                f"classes need {tuple(like.shape)}"
+            )
+        if not values.isfinite().all():
+            raise ValueError("the starting weights contain NaN or infinity")
+        checked.append(values.reshape(like.shape).to(like.dtype).to(like.device))
+    return checked
 
 
 def seed_of(random_state: Any) -> int:
@@ -141,7 +174,9 @@ def is_present(device: torch.device) -> bool:
 
 
 def device_for(asked: torch.device | str | None, x: Tensor) -> torch.device:
-    device = x.device if asked is None else torch.device(asked)
+    if asked is None:
+        return x.device
+    device = torch.device(asked)
     if not is_present(device):
         raise ValueError(f"device={asked!r} was asked for, but torch finds no such GPU")
     return torch.empty(0, device=device).device  # "cuda" becomes "cuda:0".

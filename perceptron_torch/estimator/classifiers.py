@@ -1,257 +1,204 @@
-"""The perceptron as a scikit-learn classifier."""
+"""The rule, sigmoid units and the MLP as scikit-learn classifiers."""
 
 import copy
 from collections.abc import Callable
-from typing import Any, Self
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
-from sklearn.base import BaseEstimator, ClassifierMixin
-from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from perceptron_torch import kernels
-from perceptron_torch.estimator import arguments as inputs
+from perceptron_torch import functional, kernels
+from perceptron_torch.estimator.base import Classifier
 from perceptron_torch.inputs import rows
-from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.limits import require_model_size
 from perceptron_torch.inputs.targets import unit_count
-from perceptron_torch.kernels import Rule, Weights
-from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
-from perceptron_torch.layers import Perceptron
-from perceptron_torch.learning.margins import automatic_margin
-from perceptron_torch.learning.stopping import EPOCH_LIMIT, Stopping, patience_for, require_count
+from perceptron_torch.kernels.fixed_point.precision import full_precision
+from perceptron_torch.layers import Layer, Perceptron, SigmoidPerceptron
+from perceptron_torch.learning import migration, rates
+from perceptron_torch.learning.descent import SGDLearner
+from perceptron_torch.learning.learner import Learner
+from perceptron_torch.learning.rule import RuleLearner
+from perceptron_torch.learning.settings import (
+    MAX_EPOCHS,
+    NetworkSettings,
+    RuleSettings,
+    SGDSettings,
+    with_settings_described,
+)
+from perceptron_torch.learning.starts import load, new_layer
 
-# An epoch of tiny data is quicker than a Python call, so several go into one call.
-_VALUES_PER_CALL = 1 << 25
-_ROWS_PER_CALL = 1 << 18
+
+class _Linear(Classifier):
+    """One layer, held as `coef_` and `intercept_`, which users may also set."""
+
+    coef_: np.ndarray
+    intercept_: np.ndarray
+    _LAYER: ClassVar[type[Perceptron | SigmoidPerceptron]]
+
+    def _fitted_parameters(self) -> list[Tensor] | None:
+        if not hasattr(self, "coef_"):
+            return None
+        weight = _real(self.coef_)
+        bias = _real(getattr(self, "intercept_", np.zeros(len(weight)))).to(weight.dtype)
+        return [weight, bias] if self.fit_intercept or bias.any() else [weight]
+
+    def _fitted_layer(self) -> Layer:
+        parameters = self._fitted_parameters()
+        assert parameters is not None
+        (units, features), dtype = parameters[0].shape, parameters[0].dtype
+        layer = self._LAYER(features, units, len(parameters) > 1, "meta", dtype)
+        load(
+            layer.to_empty(device="cpu"), parameters
+        )  # By way of "meta", no random number is drawn.
+        return layer
+
+    def _store_weights(self, learner: Learner) -> None:
+        weight, *bias = learner.kept()
+        self.coef_ = weight.numpy()
+        self.intercept_ = bias[0].numpy() if bias else np.zeros_like(self.coef_[:, 0])
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return self._apply(kernels.scores, x)
+
+    def _class_indices(self, x: Tensor) -> Tensor:
+        return self._apply(kernels.classify, x)
+
+    def _apply(self, kernel: Callable[..., Tensor], x: Tensor) -> Tensor:
+        device, parameters = self._scoring_device(x), self._fitted_parameters() or []
+        if not rows.has_float64(device):
+            parameters = [tensor.float() for tensor in parameters]
+        return kernel(x, *(tensor.to(device) for tensor in parameters))
 
 
-class PerceptronClassifier(ClassifierMixin, BaseEstimator):
-    """The exact row-by-row perceptron rule, with a margin and averaging by default.
+class _ByGradient(Classifier, SGDSettings):
+    _KIND: ClassVar[str]
+    loss_curve_: np.ndarray
 
-    Args:
-        lr: an update moves the weights by `2 * lr * y * x`.
-        margin: `None` updates on wrong rows; a number whenever `y * f <= margin`; "auto" is the
-            number `2 * lr * mean ‖x‖²`.
-        multiclass: "joint" or "ovr" (one against the rest).
-        keep: "average", "last", or "best" (the epoch with the fewest training errors).
-        max_iter: the most epochs that `fit` runs.
-        patience: stop after this many epochs in which the mistakes fell by less than 1%; "auto" is
-            5 epochs or 5,000 rows, whichever is more.
-        shuffle: visit the rows in a new order each epoch.
-        random_state: seeds the shuffles.
-        class_weight: "balanced", or a dict from label to weight.
-        fit_intercept: whether the units have a bias.
-        device: where to train, such as "cuda". `None` is wherever the rows are.
+    def _learner_for(self, like: Tensor, features: int, count: int, is_whole_run: bool) -> Learner:
+        settings = replace(SGDSettings.taken_from(self), class_weight=self._indexed_class_weight())
+        shape = NetworkSettings.taken_from(self) if self._KIND == "mlp" else NetworkSettings()
+        layer = new_layer(
+            self._KIND, features, len(self.classes_), shape, self._seed, self.fit_intercept
+        )
+        layer = layer.to(like.dtype).to(like.device)
+        return SGDLearner(layer, settings.for_rows(max(1, count), is_whole_run))
+
+    def _automatic_epochs(self, learner: Learner, count: int) -> int:
+        assert isinstance(learner, SGDLearner)
+        return rates.automatic_epochs(learner.network, count, learner.settings.batch_size or count)
+
+    def _store_results(self, learner: Learner, measures: list[float]) -> None:
+        self._store_weights(learner)
+        self.loss_curve_ = np.append(self.loss_curve_ if self.n_iter_ else [], measures)
+
+
+@with_settings_described
+@dataclass(kw_only=True, eq=False, repr=False)
+class PerceptronClassifier(_Linear, RuleSettings):
+    """The exact row-by-row perceptron rule; by default standardised, with a margin and averaged.
 
     Attributes:
-        coef_, intercept_: the kept weights, (units, features) and (units,).
+        coef_, intercept_: the kept weights for raw rows, (units, features) and (units,).
         classes_: the labels, sorted. With two, a positive score means the second.
         n_iter_, mistakes_: the epochs run, and the rows that caused an update in each.
         stop_reason_: "converged", "plateau" or "epoch_limit".
         margin_: the margin used.
-        layer_: the kept weights as a new `Perceptron` layer.
     """
 
-    coef_: np.ndarray
-    intercept_: np.ndarray
+    _LAYER: ClassVar[type[Perceptron]] = Perceptron
 
-    def __init__(
-        self,
-        *,
-        lr: float = 0.5,
-        margin: float | str | None = "auto",
-        multiclass: str = "joint",
-        keep: str = "average",
-        max_iter: int = 100,
-        patience: int | str | None = "auto",
-        shuffle: bool = True,
-        random_state: Any = 0,
-        class_weight: dict[Any, float] | str | None = None,
-        fit_intercept: bool = True,
-        device: torch.device | str | None = None,
-    ) -> None:
-        self.lr = lr
-        self.margin = margin
-        self.multiclass = multiclass
-        self.keep = keep
-        self.max_iter = max_iter
-        self.patience = patience
-        self.shuffle = shuffle
-        self.random_state = random_state
-        self.class_weight = class_weight
-        self.fit_intercept = fit_intercept
-        self.device = device
+    def _learner_for(self, like: Tensor, features: int, count: int, is_whole_run: bool) -> Learner:
+        require_model_size(len(self.classes_), features)
+        units = unit_count(len(self.classes_))
+        shapes = [(units, features), (units,)] if self.fit_intercept else [(units, features)]
+        settings = replace(RuleSettings.taken_from(self), class_weight=self._indexed_class_weight())
+        return RuleLearner([rows.zeros(shape, like) for shape in shapes], settings)
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train from zero weights. After an error the estimator is as it was."""
-        require_count("max_iter", self.max_iter)
-        draft = copy.copy(self)
-        x, y = inputs.features(draft, X, reset=True), inputs.labels(draft, y)
-        draft._start(x, inputs.classes_of(y))
-        draft._train(x, y, sample_weight, self.max_iter, patience_for(self.patience, x.shape[0]))
-        self.__dict__ = draft.__dict__
-        return self
+    def _automatic_epochs(self, learner: Learner, count: int) -> int:
+        return MAX_EPOCHS
 
-    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
-        """One more epoch, on these rows. The first call needs all the `classes`."""
-        if self.class_weight == "balanced":
-            raise ValueError(
-                "class_weight='balanced' needs all rows at once; for partial_fit pass a dict "
-                "made with sklearn.utils.class_weight.compute_class_weight"
-            )
-        first, draft = not hasattr(self, "classes_"), copy.copy(self)
-        x, y = inputs.features(draft, X, reset=first), inputs.labels(draft, y)
-        if first and classes is None:
-            raise ValueError(
-                "the first call of partial_fit needs classes=, all labels that may come"
-            )
-        declared = None if classes is None else inputs.classes_of(inputs.labels(draft, classes))
-        if first:
-            draft._start(x, declared)
-        elif declared is not None and not np.array_equal(declared, self.classes_):
-            raise ValueError(f"classes={declared} differs from the earlier {self.classes_}")
-        elif self.keep == "average" and self._weights.weight_lag is None:
-            raise ValueError("keep='average' was set after training began; call fit to start again")
-        else:
-            draft._weights = self._weights.map(torch.clone)
-        draft._train(x, y, sample_weight, epochs=1, patience=None, partial=True)
-        self.__dict__ = draft.__dict__
-        return self
+    def _store_results(self, learner: Learner, measures: list[float]) -> None:
+        assert isinstance(learner, RuleLearner)
+        self._store_weights(learner)
+        earlier = self.mistakes_ if self.n_iter_ else np.zeros(0, np.int64)
+        self.mistakes_: np.ndarray = np.append(earlier, np.array(measures, np.int64))
+        self.margin_ = learner.margin
 
-    def decision_function(self, X: Any) -> np.ndarray:
-        """The scores: (rows,) for two classes, else (rows, classes)."""
-        scores = self._apply(kernels.scores, X)
-        return scores[:, 0] if scores.shape[1] == 1 else scores
-
-    def predict(self, X: Any) -> np.ndarray:
-        indices = self._apply(kernels.classify, X)
-        return self.classes_.take(indices)
-
-    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
-        """The accuracy."""
-        return super().score(X, inputs.on_host(y), inputs.on_host(sample_weight))
-
-    @property
-    def layer_(self) -> Perceptron:
-        check_is_fitted(self)
-        state = {"weight": torch.tensor(self.coef_), "bias": torch.tensor(self.intercept_)}
-        units, features = self.coef_.shape
-        has_bias = self._weights.bias is not None
-        layer = Perceptron(features, units, has_bias, self._scoring_device(), state["weight"].dtype)
-        layer.load_state_dict(state, strict=has_bias)
-        return layer
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.sparse = True
-        return tags
-
-    def _start(self, x: Tensor, classes: Any) -> None:
-        units = unit_count(len(classes))
-        require_model_size(len(classes), x.shape[1])
-        dtype = torch.float64 if x.element_size() == 8 else torch.float32
-        shapes = [(units, x.shape[1]), (units,) if self.fit_intercept else None]
-        shapes += shapes if self.keep == "average" else []
-        zeros: list[Any] = [shape and torch.zeros(shape, dtype=dtype) for shape in shapes]
-        self._weights = Weights(*zeros)
-        if x.is_sparse_csr:  # The sparse kernel's layout, and NumPy asks for huge pages.
-            like = self._weights.weight.numpy()
-            self._weights.weight = torch.from_numpy(np.zeros(like.shape, like.dtype, order="F"))
-        self._seed = inputs.seed_of(self.random_state)
-        self._automatic_margin = 0.0
-        self.classes_, self.mistakes_ = classes, np.zeros(0, np.int64)
-        self.__dict__.pop("coef_", None)
-
-    def _train(
-        self,
-        x: Tensor,
-        y: np.ndarray,
-        sample_weight: Any,
-        epochs: int,
-        patience: int | None,
-        partial: bool = False,
-    ) -> None:
-        stopping, device = Stopping(self.keep, patience), inputs.device_for(self.device, x)
-        indices = inputs.class_indices(y, self.classes_, x.shape[0])
-        scales = inputs.row_weights(
-            self.class_weight, sample_weight, self.classes_, indices, partial
-        )
-        if not x.is_sparse_csr and rows.fits_on(x, device):
-            x = x.to(device)
-        weights = self._weights.map(lambda tensor: tensor.to(device))
-        examples = Batch.checked(x, indices, scales, features=x.shape[1], units=len(weights.weight))
-        rule = self._rule(x, 1.0 if scales is None else float(scales.mean()))
-        if self.keep == "best" and hasattr(self, "coef_"):
-            # The earlier pocket has to win its place again, on these rows.
-            earlier = [torch.tensor(a, device=device) for a in (self.coef_, self.intercept_)]
-            stopping.offer(earlier, _errors(examples, earlier))
-
-        mistakes = self._run_epochs(examples, weights, rule, stopping, epochs)
-        if partial:
-            stopping.reason = None  # One batch without a mistake says nothing of the other rows.
-        kept = weights.averaged() if stopping.wants_average() else None
-        kept = kept or [tensor.clone() for tensor in stopping.last_or_pocket(weights.last())]
-        self.coef_ = kept[0].cpu().contiguous().numpy()
-        self.intercept_ = kept[1].cpu().numpy() if kept[1:] else np.zeros_like(self.coef_[:, 0])
-        self._weights = weights.map(Tensor.cpu)  # So that a pickle opens without a GPU.
-        self.mistakes_ = np.concatenate([self.mistakes_, mistakes])
-        self.n_iter_, self.margin_ = len(self.mistakes_), rule.margin
-        self.stop_reason_ = stopping.reason or EPOCH_LIMIT
-
-    def _rule(self, x: Tensor, mean_row_weight: float) -> Rule:
-        margin: Any = self.margin
-        if not Rule(self.lr).lr > 0:
-            raise ValueError("lr must be above 0, or nothing is learned")
-        if margin == "auto":
-            if not self._automatic_margin:  # Per unit of lr, which may change between calls.
-                self._automatic_margin = automatic_margin(x, lr=mean_row_weight)
-            margin = self._automatic_margin * self.lr
-        return Rule(self.lr, margin, self.multiclass)
-
-    def _run_epochs(
-        self, examples: Batch, weights: Weights, rule: Rule, stopping: Stopping, limit: int
-    ) -> list[int]:
-        count = examples.x.shape[0]
-        values = count * rows.row_bytes(examples.x) // 4 * len(weights.weight)
-        most = max(1, min(_VALUES_PER_CALL // values, _ROWS_PER_CALL // count))
-        most, first_call = min(most, limit), 1 + most // 6
-        in_turn = None if self.shuffle else torch.from_numpy(np.tile(np.arange(count), most))
-        mistakes: list[int] = []
-        while stopping.reason is None and stopping.epochs < limit:
-            # Short calls at first, or easy data would be run long past its convergence.
-            affordable = min(most, max(first_call, stopping.epochs), limit - stopping.epochs)
-            epochs = int(min(affordable, stopping.epochs_until_decision()))
-            if in_turn is None:
-                order = shuffled_orders(
-                    count, self._seed, len(self.mistakes_) + len(mistakes), epochs
-                )
-            else:
-                order = in_turn[: epochs * count]
-            updated = kernels.run(examples.part(order), weights, rule).cpu().numpy()
-            del order  # Or two would be alive as the next is made.
-            counts = np.add.reduce(updated.reshape(epochs, count), 1, np.uint32).tolist()
-            counted = stopping.record_updates(counts)
-            mistakes += counts[:counted]
-            weights.seen -= (epochs - counted) * count  # Past convergence, rows change nothing.
-            if self.keep == "best":
-                stopping.offer(weights.last(), _errors(examples, weights.last()))
-        return mistakes
-
-    def _apply(self, kernel: Callable[..., Tensor], X: Any) -> np.ndarray:
-        check_is_fitted(self)
-        x = inputs.features(self, X, reset=False)
-        weight = rows.as_rows(self.coef_).to(x.device if x.is_cuda else self._scoring_device())
-        return kernel(x, weight, rows.as_rows(self.intercept_).to(weight)).cpu().numpy()
-
-    def _scoring_device(self) -> torch.device:
-        device = torch.device(self.device or "cpu")
-        return device if inputs.is_present(device) else torch.device("cpu")
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        is_version_1 = "standardize" not in state
+        super().__setstate__(vars(type(self)()) | state if is_version_1 else state)
+        if is_version_1 and "_weights" in state:
+            weights = self.__dict__.pop("_weights")
+            del self.__dict__["_automatic_margin"]
+            self.standardize = False
+            learner = RuleLearner(weights.last(), RuleSettings.taken_from(self))
+            migration.restore_rule(learner, weights, self.margin_)
+            learner.stopping.epochs = self.n_iter_
+            learner.pocket = self._fitted_parameters() if self.keep == "best" else None
+            self._state, self._calibration = learner.state_dict(), None
 
 
-def _errors(examples: Batch, parameters: list[Tensor]) -> float:
-    """The training errors of fixed weights, counted with the rows' weights."""
-    indices = kernels.classify(examples.x, *parameters).to(examples.targets.device)
-    wrong = indices != examples.targets.flatten().clamp(min=0)  # One unit's -1 is class 0.
-    return float((wrong if examples.row_weights is None else wrong * examples.row_weights).sum())
+@with_settings_described
+@dataclass(kw_only=True, eq=False, repr=False)
+class SigmoidPerceptronClassifier(_Linear, _ByGradient):
+    """Sigmoid units, trained by SGD on the squared error.
+
+    Attributes:
+        coef_, intercept_: the kept weights for raw rows, (units, features) and (units,).
+        classes_, n_iter_, stop_reason_: as for `PerceptronClassifier`.
+        loss_curve_: each epoch's mean squared error.
+    """
+
+    _LAYER: ClassVar[type[SigmoidPerceptron]] = SigmoidPerceptron
+    _KIND: ClassVar[str] = "sigmoid"
+
+
+@with_settings_described
+@dataclass(kw_only=True, eq=False, repr=False)
+class MultiLayerPerceptronClassifier(_ByGradient, NetworkSettings):
+    """Hidden layers and sigmoid output units, trained by SGD on the squared error.
+
+    Attributes:
+        layer_: the trained network, which takes raw rows.
+        classes_, n_iter_, stop_reason_: as for `PerceptronClassifier`.
+        loss_curve_: each epoch's mean squared error.
+    """
+
+    _KIND: ClassVar[str] = "mlp"
+
+    def _store_weights(self, learner: SGDLearner) -> None:
+        self._network = copy.deepcopy(learner.network)
+        load(self._network, learner.kept())
+
+    def _fitted_parameters(self) -> list[Tensor] | None:
+        return list(self._network.parameters()) if hasattr(self, "_network") else None
+
+    def _fitted_layer(self) -> Layer:
+        return copy.deepcopy(self._network)
+
+    def _scores(self, x: Tensor) -> Tensor:
+        return self._in_slabs(lambda scores: scores, x)
+
+    def _class_indices(self, x: Tensor) -> Tensor:
+        return self._in_slabs(functional.class_indices, x)
+
+    @torch.no_grad()
+    def _in_slabs(self, finish: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        rows.require_finite(x)
+        device, network = self._scoring_device(x), self._network
+        if device.type != "cpu":
+            network = copy.deepcopy(network)
+            network = (network if rows.has_float64(device) else network.float()).to(device)
+        dtype = next(network.parameters()).dtype
+        widest = max(tensor.shape[0] for tensor in network.parameters())
+        with full_precision(device):
+            parts = rows.slabs(x.shape[0], rows.row_bytes(x) + 16 * widest, 4 << 20)
+            slabs = (rows.take(x, part).to(dtype).to(device) for part in parts)
+            return torch.cat([finish(network.scores(slab)) for slab in slabs])
+
+
+def _real(values: Any) -> Tensor:
+    tensor = rows.as_rows(values)
+    return tensor if tensor.dtype == torch.float32 else tensor.double()

@@ -1,8 +1,9 @@
 """The one form in which rows travel from a user to a kernel."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -53,17 +54,32 @@ class Batch:
         targets = rows.as_rows(targets)
         kind = kind_of(targets, (*leading, units))
         targets, present = _usable_targets(targets.reshape(count, -1), kind, units)
-        if row_weights is not None:
-            row_weights = _checked_row_weights(row_weights, leading, x.device)
-            if not row_weights.all():
-                counts = row_weights != 0
-                present = counts if present is None else counts & present.to(x.device)
         order = None if order is None else _checked_order(order, count)
-        if present is not None:
-            order = (
-                present.nonzero()[:, 0] if order is None else order[present.to(order.device)[order]]
-            )
-        return cls(x, targets.to(x.device).contiguous(), kind, row_weights, order)
+        batch = cls(x, targets.to(x.device).contiguous(), kind, order=order)
+        batch = batch if present is None else batch.only(present)
+        if row_weights is None:
+            return batch
+        row_weights = _checked_row_weights(row_weights, leading, x.device)
+        batch = replace(batch, row_weights=row_weights)
+        return batch if row_weights.all() else batch.only(row_weights != 0)
+
+    @classmethod
+    def joined(cls, batches: Sequence[Self]) -> Self:
+        """Gathered batches, end to end."""
+        x, targets = rows.stacked([b.x for b in batches]), torch.cat([b.targets for b in batches])
+        if all(batch.row_weights is None for batch in batches):
+            return cls(x, targets, batches[0].kind)
+        weights = [
+            torch.ones(len(b), device=x.device) if b.row_weights is None else b.row_weights
+            for b in batches
+        ]
+        return cls(x, targets, batches[0].kind, torch.cat(weights))
+
+    def only(self, present: Tensor) -> Self:
+        """Without the visits to rows where `present` is false."""
+        if self.order is None:
+            return replace(self, order=present.nonzero()[:, 0])
+        return replace(self, order=self.order[present.to(self.order.device)[self.order]])
 
     def __len__(self) -> int:
         return self.x.shape[0] if self.order is None else self.order.shape[0]
@@ -106,6 +122,18 @@ class Batch:
         if self.kind is TargetKind.CLASSES:
             return self.targets
         return (self.targets[:, 0] > 0).to(torch.uint8) if self.targets.shape[1] == 1 else None
+
+
+@dataclass(frozen=True)
+class Converted:
+    """A loader's batches as `Batch`es, made anew each time they are read."""
+
+    source: Iterable[Any]
+    convert: Callable[[Any], Batch]
+    limit: int | None = None
+
+    def __iter__(self) -> Iterator[Batch]:
+        return map(self.convert, islice(self.source, self.limit))
 
 
 def _checked_rows(inputs: Any, features: int) -> Tensor:

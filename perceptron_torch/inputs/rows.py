@@ -2,8 +2,9 @@
 
 import warnings
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,19 @@ def numbered(start: int, stop: int, device: torch.device) -> Tensor:
     return torch.arange(start, stop, device=device)
 
 
+def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
+    """Contiguous zeros. NumPy's take no memory until they are written, and get huge pages."""
+    if like.is_cpu and like.dtype in (torch.float32, torch.float64):
+        return torch.from_numpy(np.zeros(shape, f"f{like.element_size()}"))
+    return like.new_zeros(shape)
+
+
+def count_true(values: Tensor) -> int:
+    """NumPy counts several times faster than torch, and wakes no threads."""
+    is_numpy = values.is_cpu and values.dtype != torch.bfloat16
+    return int(np.count_nonzero(values.numpy()) if is_numpy else values.count_nonzero())
+
+
 def has_float64(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 
@@ -88,15 +102,53 @@ def take(x: Tensor, index: Tensor | slice) -> Tensor:
     if not x.is_sparse_csr:
         return x[index] if isinstance(index, slice) else x.index_select(0, index.to(x.device))
     if isinstance(index, slice):
-        index = torch.arange(*index.indices(x.shape[0]))
+        start, stop, _ = index.indices(x.shape[0])
+        starts = x.crow_indices()[start : stop + 1]
+        entries = slice(int(starts[0]), int(starts[-1]))
+        shape = stop - start, x.shape[1]
+        return csr(starts - entries.start, x.col_indices()[entries], x.values()[entries], shape)
     index = index.to(x.device)
     first = x.crow_indices()[index].long()
     lengths = x.crow_indices()[index + 1] - first
     starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
     places = torch.repeat_interleave(first - starts[:-1], lengths)
     places += torch.arange(len(places), device=x.device)
-    columns = x.col_indices()[places].long()
-    return csr(starts, columns, x.values()[places], (len(index), x.shape[1]))
+    # Indices of the same type as before spare the kernel a second compilation.
+    starts = starts.to(x.crow_indices().dtype) if len(places) < 2**31 else starts
+    columns = x.col_indices().index_select(0, places).to(starts.dtype)
+    return csr(starts, columns, x.values().index_select(0, places), (len(index), x.shape[1]))
+
+
+def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    """`x.split(sizes)`, for sparse rows too."""
+    if not x.is_sparse_csr:
+        return x.split(sizes)
+    return [take(x, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def stacked(parts: Sequence[Tensor]) -> Tensor:
+    """`torch.cat(parts)`, for sparse rows too."""
+    if not all(part.is_sparse_csr for part in parts):
+        return torch.cat([part.to_dense() for part in parts])
+    lengths = torch.cat([part.crow_indices().diff() for part in parts])
+    starts = torch.cat([lengths.new_zeros(1), lengths.cumsum(0)])
+    places = torch.cat([part.col_indices() for part in parts]).long()
+    values = torch.cat([part.values() for part in parts])
+    return csr(starts, places, values, (len(lengths), parts[0].shape[1]))
+
+
+def columns(x: Tensor, features: Tensor) -> Tensor:
+    """`x[:, features]`, dense."""
+    if not x.is_sparse_csr:
+        return x.index_select(1, features)
+    values = x.values().new_zeros(x.shape[0], len(features))
+    if len(features):
+        place_of = features.new_full(x.shape[1:], -1)
+        place_of[features] = torch.arange(len(features), device=x.device)
+        places, owners = place_of[x.col_indices()], torch.repeat_interleave(x.crow_indices().diff())
+        wanted = places >= 0
+        values.index_put_((owners[wanted], places[wanted]), x.values()[wanted], accumulate=True)
+    return values
 
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
@@ -129,7 +181,7 @@ def class_sums(x: Tensor, labels: Tensor, classes: int) -> Tensor:
 def squared_lengths(x: Tensor) -> Tensor:
     """‖x‖² of each row."""
     if not x.is_sparse_csr:
-        return x.square().sum(dim=1)
+        return torch.linalg.vector_norm(x, dim=1).square_()
     owners = torch.repeat_interleave(x.crow_indices().diff())
     return x.values().new_zeros(x.shape[0]).index_add_(0, owners, x.values().square())
 

@@ -1,7 +1,7 @@
 """What every back end is given, and what it must do with it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Protocol, Self
@@ -9,6 +9,7 @@ from typing import Protocol, Self
 import torch
 from torch import Tensor
 
+from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.kernels.standardizer import Standardizer
@@ -51,6 +52,14 @@ class Weights:
     weight_lag: Tensor | None = None
     bias_lag: Tensor | None = None
     seen: int = 0
+
+    @classmethod
+    def of(cls, parameters: Sequence[Tensor], averaging: bool) -> Self:
+        """From [weight] or [weight, bias], which are not copied."""
+        named = dict(zip(("weight", "bias"), parameters, strict=False))
+        if averaging:
+            named |= {f"{name}_lag": rows.zeros(t.shape, t) for name, t in named.items()}
+        return cls(**named, seen=0)
 
     def named(self) -> dict[str, Tensor]:
         """The tensors that are present."""

@@ -13,6 +13,15 @@ def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def is_due(steps: int, mix_every: int | None) -> bool:
+    return is_distributed() and mix_every is not None and steps % mix_every == 0
+
+
+def require_interval(mix_every: int | None) -> None:
+    if mix_every is not None and mix_every < 1:
+        raise ValueError(f"mix_every must be 1 or more, or None, not {mix_every}")
+
+
 def mix(weights: Weights) -> None:
     """Give every rank the mean of the ranks' weights, and the average over all their rows."""
     if not is_distributed():
@@ -40,7 +49,7 @@ def mix(weights: Weights) -> None:
 def failing_together(weights: Weights, enabled: bool) -> Iterator[Callable[[], None]]:
     """Yields a function that mixes. If the block fails before calling it, the other ranks fail
     too, where they would otherwise wait for this one."""
-    others_wait = enabled and is_distributed()
+    others_wait = enabled
 
     def finish() -> None:
         nonlocal others_wait

@@ -1,5 +1,6 @@
 """Centring and scaling as the rule sees it: applied as rows are read, so that none is stored."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -13,7 +14,7 @@ from perceptron_torch.inputs import rows
 class Standardizer:
     """z = x · scale + shift, for each feature."""
 
-    scale: Tensor  # (features,), in the weights' dtype; 0 for a constant feature.
+    scale: Tensor  # (features,), in the weights' dtype.
     shift: Tensor
     longest: float  # A row whose ‖z‖² is larger takes a shorter step; see `damping`.
     keeps_zeros: bool = False  # Only features that are never 0 have a shift, so CSR stays CSR.
@@ -34,19 +35,23 @@ class Standardizer:
         """
         return (self.longest / rows.squared_lengths(z)).clamp(max=1).log2().floor().exp2()
 
-    def to_raw(self, weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-        """The parameters that give raw rows the scores that these give standardised rows."""
-        if bias is None:
-            return [weight * self.scale]
-        return [weight * self.scale, bias + (weight * self.shift).sum(dim=1)]
+    def to_raw(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """The parameters that give raw rows the scores that these give standardised rows.
 
-    def from_raw(self, weight: Tensor, bias: Tensor | None, means: Tensor) -> list[Tensor]:
-        """The inverse of `to_raw`. A constant feature's weight goes into the bias, by `means`."""
-        varies = self.scale != 0
-        scaled = torch.where(varies, weight / self.scale, 0)
-        if bias is None:
-            return [scaled]
-        return [scaled, bias + torch.where(varies, -scaled * self.shift, weight * means).sum(dim=1)]
+        Only the first layer changes: its weight, and the bias that follows it.
+        """
+        weight, *rest = (tensor.detach() for tensor in parameters)
+        if rest and rest[0].dim() == 1:
+            rest[0] = rest[0] + (weight * self.shift).sum(dim=1)
+        return [weight * self.scale, *rest]
+
+    def from_raw(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """The inverse of `to_raw`."""
+        weight, *rest = parameters
+        weight = weight / self.scale
+        if rest and rest[0].dim() == 1:
+            rest[0] = rest[0] - (weight * self.shift).sum(dim=1)
+        return [weight, *rest]
 
     def to(self, device: torch.device) -> Self:
         return replace(self, scale=self.scale.to(device), shift=self.shift.to(device))

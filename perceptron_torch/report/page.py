@@ -7,7 +7,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader
 
 from perceptron_torch.output import files
-from perceptron_torch.report import pictures, run_pictures, style, summaries
+from perceptron_torch.report import gallery, pictures, style, summaries
 from perceptron_torch.report.comparison import Comparison
 
 
@@ -27,7 +27,7 @@ def save(comparison: Comparison, folder: str | Path) -> None:
             for by in ("epoch", "seconds")
         ]
     for number, (name, (fit, quality)) in enumerate(comparison.examples.items(), 1):
-        for kind, draw in run_pictures.of_model(fit, quality, comparison.dataset).items():
+        for kind, draw in gallery.drawings_for(fit, quality, comparison.dataset).items():
             sections.setdefault(kind, []).append((name, f"{kind}_{number}", draw))
 
     shown: dict[str, list[tuple[str, str]]] = {}
@@ -42,7 +42,8 @@ def save(comparison: Comparison, folder: str | Path) -> None:
     template = Environment(loader=PackageLoader(__package__, "."), autoescape=True).get_template(
         "page.html"
     )
-    cells = summaries.comparison_cells(comparison)
+    tables = summaries.comparison_tables(comparison)
     files.write(
-        folder / "report.html", template.render(comparison=comparison, cells=cells, sections=shown)
+        folder / "report.html",
+        template.render(comparison=comparison, tables=tables, sections=shown),
     )

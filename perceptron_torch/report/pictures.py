@@ -11,8 +11,16 @@ from matplotlib.ticker import MaxNLocator
 
 from perceptron_torch.report import style
 from perceptron_torch.report.regions import decision_regions
+from perceptron_torch.report.weights import strongest_features
 
-__all__ = ["confusion_matrix", "decision_regions", "learning_curves", "weight_images"]
+__all__ = [
+    "accuracy_by_depth",
+    "confusion_matrix",
+    "decision_regions",
+    "learning_curves",
+    "strongest_features",
+    "weight_images",
+]
 
 _MOST_NAMED_CLASSES, _MOST_CELLS_A_SIDE, _MOST_IMAGES = 40, 200, 40
 _MEASURES = {
@@ -23,12 +31,21 @@ _MEASURES = {
 
 
 def learning_curves(
-    histories: Mapping[str, Sequence[Mapping[str, float]]],
+    histories: Mapping[str, Any],
     by: str = "epoch",
-    measure: str = "validation_accuracy",
+    measure: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A line for each named `PerceptronModule.history`, by "epoch" or by "seconds"."""
+    """A line for each named `PerceptronModule.history` or fitted estimator.
+
+    `by` is "epoch" or "seconds". `measure` is "validation_accuracy", "mistakes" or "loss"; by
+    default the first of them that was recorded.
+    """
+    histories = {name: _history_of(source) for name, source in histories.items()}
+    recorded = {key for history in histories.values() for epoch in history for key in epoch}
+    measure = measure or next((key for key in _MEASURES if key in recorded), "loss")
+    if by not in recorded:
+        raise ValueError(f"these histories do not record {by!r}; an estimator has only 'epoch'")
     ax = style.axes_or_new(ax)
     lines = []
     for index, (history, colour) in enumerate(
@@ -58,6 +75,26 @@ def learning_curves(
             prop={"family": style.fonts(), "size": 8},
             loc="lower right",
         )
+    return ax
+
+
+def _history_of(source: Any) -> Sequence[Mapping[str, float]]:
+    for attribute, measure in ("mistakes_", "mistakes"), ("loss_curve_", "loss"):
+        if hasattr(source, attribute):
+            values = enumerate(getattr(source, attribute), 1)
+            return [{"epoch": epoch, measure: value} for epoch, value in values]
+    return source
+
+
+def accuracy_by_depth(accuracies: Mapping[str, float], ax: Axes | None = None) -> Axes:
+    """What `probe_layers` returned, with the layers in the order given."""
+    ax = style.axes_or_new(ax, (max(6.4, min(16, 0.25 * len(accuracies))), 3.8))
+    ax.plot(list(accuracies.values()), marker="o", color=style.colours(1)[0])
+    names = [style.label(name, 28) for name in accuracies]
+    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
+    ax.set_xticks(range(len(names)), names, fontfamily=style.fonts(), fontsize=9, **slant)
+    ax.set(xlabel="layer", ylabel="accuracy of a linear probe")
+    ax.grid(alpha=0.25)
     return ax
 
 
@@ -104,10 +141,16 @@ def confusion_matrix(counts: Any, classes: Sequence[Any], ax: Axes | None = None
 
 
 def weight_images(
-    weight: Any, shape: Sequence[int], names: Sequence[Any], ax: Axes | None = None
+    weight: Any, shape: Sequence[int], names: Sequence[Any] | None = None, ax: Axes | None = None
 ) -> Axes:
-    """Each unit's weights (units, height × width) as an image, each on its own scale."""
-    weight, (height, width) = torch.as_tensor(weight).detach().cpu().float().numpy(), shape
+    """Each unit's weights (units, height × width) as an image, each on its own scale.
+
+    `weight` may also be a layer or a fitted estimator.
+    """
+    labels = weight.classes_ if hasattr(weight, "coef_") else None
+    weight, (height, width) = style.first_weight(weight), shape
+    if names is None:
+        names = range(len(weight)) if labels is None else labels[-len(weight) :]
     shown = min(len(weight), _MOST_IMAGES)
     columns = min(shown, 5 if shown <= 20 else 8)
     lines = math.ceil(shown / columns)

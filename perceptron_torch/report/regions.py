@@ -1,6 +1,6 @@
 """Decision regions and lines of two features, still and moving."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +10,11 @@ from matplotlib.animation import FuncAnimation, PillowWriter
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from perceptron_torch import kernels
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.functional import class_indices, decision_line
-from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels import Rule, Weights
-from perceptron_torch.layers import Layer, MultiLayerPerceptron
+from perceptron_torch.inputs import rows
+from perceptron_torch.layers import MultiLayerPerceptron
+from perceptron_torch.learning.replay import Visit
 from perceptron_torch.report import style
 
 _MOST_POINTS, _MOST_IN_LEGEND, _GRID = 3000, 30, 320
@@ -24,7 +23,7 @@ MOST_FRAMES = 100
 
 @torch.no_grad()
 def decision_regions(
-    layer: Layer,
+    layer: Any,
     x: Any,
     y: Any,
     classes: Sequence[Any] | None = None,
@@ -32,16 +31,19 @@ def decision_regions(
     scaling: Scaling | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The points `x` (rows, 2) on the regions that `layer` gives to each class.
+    """The points `x` (rows, 2) on the regions that a layer or fitted estimator gives each class.
 
     With `classes`, `y` holds indices into it. Without, `y` holds the labels, which in sorted order
     are the layer's classes. With the `scaling` that made `x`, the axes show the original units.
     """
     ax, scaling = style.axes_or_new(ax, (6.8, 4.8)), scaling or Scaling.none(2)
-    count, y = (
-        max(2, layer.out_features),
-        np.asarray(y.cpu() if isinstance(y, Tensor) else y).ravel(),
-    )
+    y = np.asarray(y.cpu() if isinstance(y, Tensor) else y).ravel()
+    if hasattr(layer, "classes_") and classes is None:
+        if not np.isin(y, layer.classes_).all():
+            raise ValueError(f"y has labels that are not among the classes {layer.classes_}")
+        classes, y = layer.classes_.tolist(), np.searchsorted(layer.classes_, y)
+    layer = getattr(layer, "layer_", layer)
+    count = max(2, layer.out_features)
     if classes is None:
         found, indices = np.unique(y, return_inverse=True)
         if len(found) != count and not np.isin(found, range(count)).all():
@@ -59,10 +61,10 @@ def decision_regions(
             for a, b in [(left, right), (bottom, top)]
         )
     )
-    device = next(layer.parameters()).device
+    like = next(layer.parameters())
     picks = torch.cat(
         [
-            class_indices(layer.scores(part.to(device))).cpu()
+            class_indices(layer.scores(part.to(like.device))).cpu()
             for part in scaling.apply(grid).split(4096)
         ]
     )
@@ -79,45 +81,38 @@ def decision_regions(
     return ax
 
 
-def animate_rule(
+def animate_updates(
     path: str | Path,
     x: Tensor,
     y: Tensor,
-    rule: Rule,
-    order_of: Callable[[int], Tensor],
-    epochs: int,
+    updates: Sequence[Visit],
     classes: Sequence[Any] = (-1, 1),
     names: Sequence[str] = ("x1", "x2"),
     scaling: Scaling | None = None,
-) -> int:
-    """A GIF of the line after each of the rule's first updates. Returns how many it shows."""
-    weights = Weights(torch.zeros(1, 2), torch.zeros(1))
-    frames: list[tuple[int, int, Weights]] = []
-    examples = Batch.checked(x, y, features=2, units=1)
-    for epoch in range(epochs):
-        order = order_of(epoch)
-        # A trial pass finds the rows that update; only those are then replayed one by one.
-        updating = order[kernels.run(examples.part(order), weights.map(torch.clone), rule)]
-        for row in updating[: MOST_FRAMES - len(frames)]:
-            kernels.run(examples.part(row[None]), weights, rule)
-            frames.append((epoch + 1, int(row), weights.map(torch.clone)))
-        if len(frames) == MOST_FRAMES:
-            break
-
+) -> None:
+    """A GIF of one unit's line after each update, with the side where it outputs +1 shaded."""
     ax, scaling = style.axes_or_new(None, (6.8, 4.8)), scaling or Scaling.none(2)
     _scatter(ax, x, (y > 0).long().numpy(), classes, names, scaling)
+    corners = torch.cartesian_prod(torch.tensor(ax.get_ylim()), torch.tensor(ax.get_xlim())).flip(1)
     drawn: list[Any] = []
 
     def draw(number: int) -> list[Any]:
-        epoch, row, state = frames[min(number, len(frames) - 1)]
+        number = min(number, len(updates) - 1)  # The last frame is held.
+        visit = updates[number]
         while drawn:
             drawn.pop().remove()
-        line, equation = _draw_line(ax, state.weight, state.bias, names, scaling)
-        point = (x[row] * scaling.scale + scaling.center).tolist()
-        drawn.extend(
-            [*line, ax.scatter(point[0], point[1], s=160, facecolors="none", edgecolors="black")]
-        )
-        title = f"update {min(number + 1, len(frames))}, epoch {epoch}\n{equation}"
+        weight, bias = torch.tensor([visit.weights]), torch.tensor(visit.bias)
+        line, equation = _draw_line(ax, weight, bias, names, scaling)
+        point = (x[visit.row] * scaling.scale + scaling.center).tolist()
+        ring = ax.scatter(point[0], point[1], s=160, facecolors="none", edgecolors="black")
+        drawn.extend([*line, ring])
+        scores = (scaling.apply(corners) @ weight[0] + bias).view(2, 2).numpy()
+        if scores.max() > 0:  # Scores are linear, so the four corners give the exact region.
+            shade: dict[str, Any] = {"colors": [style.colours(2)[1]], "alpha": 0.2, "zorder": 0}
+            levels = [0, 2 * scores.max()]
+            drawn.append(ax.contourf(ax.get_xlim(), ax.get_ylim(), scores, levels, **shade))
+        positive = style.label(classes[1], 16)
+        title = f"update {number + 1}, epoch {visit.epoch}; shaded: predicts {positive}\n{equation}"
         ax.set_title(title, size=10, fontfamily=style.fonts())
         return drawn
 
@@ -125,14 +120,13 @@ def animate_rule(
     draw(0)
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # Or the axes would shift with each title.
-    FuncAnimation(figure, draw, len(frames) + 4).save(path, PillowWriter(fps=3), dpi=80)
-    return len(frames)
+    FuncAnimation(figure, draw, len(updates) + 4).save(path, PillowWriter(fps=3), dpi=80)
 
 
 def _scatter(
     ax: Axes, x: Any, y: np.ndarray, classes: Sequence[Any], names: Sequence[str], scaling: Scaling
 ) -> None:
-    x = torch.as_tensor(x).detach().cpu()
+    x = rows.as_rows(x).to_dense().cpu()
     if x.dim() != 2 or x.shape[1] != 2:
         raise ValueError(f"regions need rows of two features, not shape {tuple(x.shape)}")
     shown = np.random.default_rng(0).choice(len(x), min(len(x), _MOST_POINTS), replace=False)

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
+import numpy as np
+import torch
 from matplotlib import colormaps, font_manager
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
@@ -15,6 +17,7 @@ from perceptron_torch.output import text
 
 # The palette of Okabe and Ito, then two of Paul Tol's: all told apart with colour blindness.
 _PALETTE = "#0072B2 #E69F00 #009E73 #CC79A7 #56B4E9 #D55E00 #000000 #999933 #882255 #332288".split()  # noqa: SIM905
+FOR, AGAINST = "#B2182B", "#2166AC"
 MARKERS = "os^Dv<>PX*"
 _WIDE_FONTS = (
     "Noto Sans CJK JP",
@@ -42,12 +45,34 @@ def fonts() -> list[str]:
     return ["DejaVu Sans", *(name for name in _WIDE_FONTS if name in installed)]
 
 
+def first_weight(source: Any) -> np.ndarray:
+    """The weight (units, features) itself, or the first one of a layer or a fitted estimator."""
+    source = getattr(source, "layer_", source)
+    weight = next(source.parameters()) if isinstance(source, torch.nn.Module) else source
+    return torch.as_tensor(weight).detach().cpu().float().numpy()
+
+
+class _NotebookFigure(Figure):
+    """A notebook shows only pyplot's figures, unless an object offers an image of its own."""
+
+    def _repr_png_(self) -> bytes:
+        return _as_png(self)
+
+
+class _NotebookAxes(Axes):
+    def _repr_png_(self) -> bytes:
+        return _as_png(self.figure)
+
+
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
-    return ax or Figure(size, layout="constrained").add_subplot()
+    return ax or _NotebookFigure(size, layout="constrained").add_subplot(axes_class=_NotebookAxes)
 
 
 def png(draw: Callable[[], Axes]) -> bytes:
-    figure: Any = draw().figure
+    return _as_png(draw().figure)
+
+
+def _as_png(figure: Any) -> bytes:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # No installed font has it.
         figure.savefig(content := io.BytesIO(), format="png", dpi=120)

@@ -2,46 +2,79 @@
 
 from typing import TYPE_CHECKING, Any
 
-from perceptron_torch.learning.metrics import Quality, per_class
+from perceptron_torch.learning.quality import Quality
 from perceptron_torch.learning.stopping import CONVERGED, EPOCH_LIMIT, PLATEAU
 from perceptron_torch.output import text
 
 if TYPE_CHECKING:
     from perceptron_torch.report.comparison import Comparison
-    from perceptron_torch.training.run import Run
+    from perceptron_torch.training.recorded_run import RecordedRun
 
 _MOST_CLASSES_LISTED, _MOST_CLASSES_IN_MATRIX = 50, 30
+_POOR_RECALL = 0.5
+_TITLES = {
+    "accuracy": "accuracy",
+    "baseline_accuracy": "baseline",
+    "balanced_accuracy": "balanced accuracy",
+    "macro_f1": "macro F1",
+    "log_loss": "log loss",
+    "roc_auc": "ROC AUC",
+    "top5_accuracy": "top-5",
+}
+_STOPS = {
+    CONVERGED: "converged: an epoch made no update",
+    PLATEAU: "stopped improving",
+    EPOCH_LIMIT: "reached the epoch limit",
+}
 
 
-def of_run(run: "Run") -> str:
-    fit = run.fit
-    reason = {
-        CONVERGED: "converged: an epoch made no update",
-        PLATEAU: "reached a plateau",
-        EPOCH_LIMIT: "reached the epoch limit",
-    }.get(fit.stop_reason, "needs no more")
-    if fit.stop_reason != CONVERGED and "mistakes" in fit.history[-1]:
-        reason += (
-            f", and did not converge: the last one made {fit.history[-1]['mistakes']:,} updates"
-        )
-    lines = [f"Stopped after {len(fit.history):,} epoch(s) in {fit.seconds:.2f} s; it {reason}"]
+def of_run(run: "RecordedRun") -> str:
+    trained = run.trained
+    reason = _STOPS.get(trained.stop_reason, "needs no more")
+    if trained.stop_reason == EPOCH_LIMIT and "mistakes" in trained.history[-1]:
+        updates = trained.history[-1]["mistakes"]
+        reason += f", and did not converge: the last one made {updates:,} updates"
+    lines = [
+        f"Stopped after {len(trained.history):,} epoch(s) in {trained.seconds:.2f} s; it {reason}"
+    ]
     lines += [f"  {name:11}{_headline(quality)}" for name, quality in run.quality.items()]
+    lines.append("The baseline is the accuracy of always predicting the most frequent class.")
+
+    name = next(name for name in ("test", "validation", "train") if name in run.quality)
+    quality, labels = run.quality[name], run.dataset.preprocessing.classes.values
+    worst, recall = quality.worst_recall()
+    count = int(quality.class_figures["rows"][worst])
+    lines.append(
+        f"Worst recall: {recall:.4f}, for {text.printable(labels[worst], 40)} "
+        f"({round(recall * count):,} of its {count:,} {name} rows found)"
+    )
+    is_rare = count < quality.class_figures["rows"].mean() / 2
+    settings = run.job.settings
+    can_weigh = "class_weight" in settings.effective_keys and settings.class_weight is None
+    if recall < _POOR_RECALL and is_rare and can_weigh:
+        lines.append("That class is rare; --model.class_weight balanced would find more of it.")
+    # With class weights, accuracy is given up on purpose.
+    has_learned = quality.accuracy > quality.baseline_accuracy or (
+        settings.class_weight is not None and quality.balanced_accuracy > 1 / len(labels)
+    )
+    if not has_learned and quality.baseline_accuracy < 1:
+        lines.append(
+            f"Warning: on the {name} rows, this model is no better than always predicting the "
+            "most frequent class."
+        )
     return "\n".join(lines)
 
 
 def of_evaluation(quality: Quality, count: int, classes: list[str]) -> str:
     parts = [f"{count:,} rows: {_headline(quality)}"]
-    if quality.confusion is None:
-        return parts[0]
-    figures = per_class(quality.confusion, classes)
+    figures = quality.per_class(classes)
     if len(figures) > _MOST_CLASSES_LISTED:
         parts.append(f"The {_MOST_CLASSES_LISTED} classes with the lowest F1; --output has all")
-        figures = sorted(figures, key=lambda row: (not row["rows"], row["f1"]))[
-            :_MOST_CLASSES_LISTED
-        ]
+        figures.sort(key=lambda row: (not row["rows"], row["f1"]))
+        del figures[_MOST_CLASSES_LISTED:]
     body = ([f"{v:.4f}" if isinstance(v, float) else v for v in row.values()] for row in figures)
     parts.append(text.table([list(figures[0]), *body]))
-    if len(classes) <= _MOST_CLASSES_IN_MATRIX:
+    if quality.confusion is not None and len(classes) <= _MOST_CLASSES_IN_MATRIX:
         counts = (
             [label, *row] for label, row in zip(classes, quality.confusion.tolist(), strict=True)
         )
@@ -51,47 +84,40 @@ def of_evaluation(quality: Quality, count: int, classes: list[str]) -> str:
 
 
 def _headline(quality: Quality) -> str:
-    f1 = "" if quality.macro_f1 is None else f", macro F1 {quality.macro_f1:.4f}"
-    return f"accuracy {quality.accuracy:.4f}{f1}"
+    figures = ((_TITLES[name], value) for name, value in quality.figures().items())
+    return ", ".join(f"{title} {value:.4f}" for title, value in figures if value is not None)
 
 
-def comparison_cells(comparison: "Comparison") -> list[list[str]]:
-    """The heading and one line for each contender and device."""
+def comparison_tables(comparison: "Comparison") -> list[list[list[str]]]:
+    """How good and how costly each contender is. Each table starts with its heading."""
 
-    def shown(value: Any, spec: str) -> str:
-        return "-" if value is None else format(value, spec)
+    def column(key: str, spec: str = "") -> list[str]:
+        values = (row.get(key) for row in comparison.rows)
+        return ["-" if value is None else format(value, spec) for value in values]
 
-    def spread(row: dict[str, Any], key: str) -> str:
-        deviation = row.get(f"{key}_std")
-        return shown(row.get(key), ".4f") + ("" if deviation is None else f" ± {deviation:.4f}")
+    def with_spread(row: dict[str, Any]) -> str:
+        if row["error"]:
+            return "failed"
+        spread = row["test_accuracy_std"]
+        return f"{row['test_accuracy']:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
 
-    heading = [
-        "contender",
-        "device",
-        "test accuracy",
-        "macro F1",
-        "epochs",
-        "stopped by",
-        "seconds",
-    ]
-    cells = [[*heading, "rows/s", f"s to {comparison.common_accuracy:.2f}", "lr", "search s"]]
-    for row in comparison.rows:
-        cells.append(
-            [
-                row["contender"],
-                row["device"],
-                "failed" if row["error"] else spread(row, "test_accuracy"),
-                spread(row, "test_macro_f1"),
-                shown(row.get("epochs"), "g"),
-                shown(row.get("stop_reason"), "").replace("_", " "),
-                shown(row.get("seconds"), ".3f"),
-                shown(row.get("rows_per_second"), ",.0f"),
-                shown(row.get("seconds_to_common_accuracy"), ".3f"),
-                shown(row.get("lr"), ""),
-                shown(row.get("search_seconds"), ".2f"),
-            ]
-        )
-    return cells
+    names = {"contender": column("contender"), "device": column("device")}
+    quality = {"test accuracy": list(map(with_spread, comparison.rows))}
+    quality |= {title: column(f"test_{key}", ".4f") for key, title in list(_TITLES.items())[1:]}
+    cost = {
+        "epochs": column("epochs", "g"),
+        "stopped by": [reason.replace("_", " ") for reason in column("stop_reason")],
+        "seconds": column("seconds", ".3f"),
+        "rows/s": column("rows_per_second", ",.0f"),
+        f"s to {comparison.common_accuracy:.2f}": column("seconds_to_common_accuracy", ".3f"),
+        "lr": column("lr"),
+        "search s": column("search_seconds", ".2f"),
+    }
+    tables = []
+    for columns in names | quality, names | cost:
+        filled = [[title, *cells] for title, cells in columns.items() if set(cells) != {"-"}]
+        tables.append([list(line) for line in zip(*filled, strict=True)])
+    return tables
 
 
 def of_comparison(comparison: "Comparison") -> str:
@@ -101,6 +127,5 @@ def of_comparison(comparison: "Comparison") -> str:
         if row["error"]
     ]
     machine = ", ".join(f"{name} {value}" for name, value in comparison.environment.items())
-    return "\n".join(
-        [text.table(comparison_cells(comparison)), *failures, comparison.method, machine]
-    )
+    tables = [f"{text.table(table)}\n" for table in comparison_tables(comparison)]
+    return "\n".join([*tables, *failures, comparison.method, machine])

@@ -27,17 +27,19 @@ from perceptron_torch.data.settings import MISSING
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.targets import unit_count
-from perceptron_torch.layers import Layer, MultiLayerPerceptron, Perceptron, SigmoidPerceptron
+from perceptron_torch.layers import (
+    KINDS,
+    Layer,
+    MultiLayerPerceptron,
+    kind_name,
+)
+from perceptron_torch.learning.states import under
 from perceptron_torch.output import files
 from perceptron_torch.saved import in_place
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 2
-KINDS: dict[str, Any] = {
-    "perceptron": Perceptron,
-    "sigmoid": SigmoidPerceptron,
-    "mlp": MultiLayerPerceptron,
-}
+
 
 _METADATA_KEY = "perceptron_torch"
 
@@ -82,7 +84,7 @@ class Model:
 
     @property
     def kind(self) -> str:
-        return next(name for name, kind in KINDS.items() if isinstance(self.layer, kind))
+        return kind_name(self.layer)
 
     def predict(self, data: Any) -> np.ndarray:
         """Each row's label."""
@@ -233,13 +235,13 @@ def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 
 
 def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
-    def under(prefix: str) -> dict[str, Tensor]:
-        return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
 
     checksum = described.pop("checksum", None)
     if (checksum or described["format_version"] != 1) and checksum != _checksum(described, tensors):
         raise ValueError("its checksum does not match")
-    preprocessing = Preprocessing.restore(described["preprocessing"], under("preprocessing."))
+    preprocessing = Preprocessing.restore(
+        described["preprocessing"], under("preprocessing", tensors)
+    )
     sizes = {len(tensor) for tensor in preprocessing.tensors().values()}
     if sizes != {sum(c.width for c in preprocessing.columns) or preprocessing.features}:
         raise ValueError("its columns and its scaling differ in number")
@@ -249,5 +251,5 @@ def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
         device="meta",  # Nothing is allocated for sizes that the file merely claims.
         **described["layer"],
     )
-    layer.load_state_dict(under("layer."), assign=True)
+    layer.load_state_dict(under("layer", tensors), assign=True)
     return Model(layer, preprocessing, described.get("temperature"))

@@ -1,7 +1,8 @@
 """Batches cut straight from a split's tensors, with no per-row work."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from lightning import LightningDataModule
@@ -10,122 +11,118 @@ from torch import Tensor
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.data.splitting import Split
 from perceptron_torch.inputs import rows
-from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.targets import unit_count
+from perceptron_torch.learning.orders import FILE_ORDER, Orders
 
-_BATCH_BYTES = (
-    16 << 20
-)  # Larger buffers are mapped afresh each time, which costs more than the copy.
+_BATCH_BYTES = 16 << 20  # Larger buffers are mapped afresh each time, which costs more than a copy.
 _DISK_SHUFFLE_BYTES = 64 << 20
 _DISK_BLOCK_BYTES = 128 << 10
 
 
-class Batch(NamedTuple):
-    """Rows that are already where they should be, and known to be finite."""
+@dataclass(frozen=True)
+class Cutting:
+    """How an epoch is cut into batches."""
 
-    x: Tensor
-    y: Tensor
-    order: Tensor | None = None  # The rows to visit; `None` is all, in turn.
+    most_rows: int | None = None  # For all ranks together.
+    has_equal_shares: bool = False  # Repeat a few rows, so that each rank's batch is as long.
 
 
+@dataclass(frozen=True, eq=False)
 class Batches:
-    """One rank's share of a split. Every rank gets the same number of batches.
+    """One rank's share of a split. Every rank gets the same number of batches."""
 
-    Args:
-        most_rows: the most rows that all ranks together get in a batch.
-        epoch: says which epoch's shuffle to use; `None` keeps the file's order.
-        equal_shares: repeat a few rows so that each rank's batch has the same length.
-    """
+    split: Split
+    units: int
+    device: torch.device
+    resident: Batch | None  # All the rows, if they fit on the device. Batches are then orders.
+    cutting: Cutting = Cutting()
+    orders: Orders = FILE_ORDER
+    epoch: Callable[[], int] = int
+    rank: int = 0
+    ranks: int = 1
 
-    def __init__(
-        self,
-        split: Split,
-        device: torch.device,
-        most_rows: int | None = None,
-        seed: int = 0,
-        epoch: Callable[[], int] | None = None,
-        rank: int = 0,
-        ranks: int = 1,
-        equal_shares: bool = False,
-    ) -> None:
-        is_resident = split.pending is None and rows.fits_on(split.x, device)
-        if is_resident:
-            split = Split(split.x.to(device), split.y.to(device), split.source_rows)
-        self.split, self.device, self.seed, self.epoch = split, device, seed, epoch
-        self.rank, self.ranks, self.equal_shares = rank, ranks, equal_shares
-        # The rule takes resident rows whole and uncopied, with an order to visit them in.
-        self.is_whole = is_resident and ranks == 1 and most_rows is None
-        limit = min(max(ranks, _BATCH_BYTES // rows.row_bytes(split.x)), most_rows or len(split))
-        self.count = (
-            1 if self.is_whole else max(1, min(-(-len(split) // limit), len(split) // ranks))
-        )
+    @classmethod
+    def of(cls, split: Split, classes: int, device: torch.device) -> Self:
+        units, resident = unit_count(classes), None
+        if len(split) and split.pending is None and rows.fits_on(split.x, device):
+            resident = _batch(split.x, split.y, units).to(device)
+        return cls(split, units, device, resident)
+
+    def in_file_order(self) -> Self:
+        return replace(self, orders=FILE_ORDER, cutting=Cutting())
 
     def __len__(self) -> int:
-        return self.count
+        count, most = len(self.split), self.cutting.most_rows or max(1, len(self.split))
+        if self.resident is None:
+            most = min(most, max(self.ranks, _BATCH_BYTES // rows.row_bytes(self.split.x)))
+        return max(1, min(-(-count // most), count // self.ranks))
 
     def __iter__(self) -> Iterator[Batch]:
-        split, order = self.split, self._order()
-        if self.is_whole:
-            yield Batch(split.x, split.y, None if order is None else rows.send(order, self.device))
+        if self.resident is not None and len(self) == self.ranks == 1:
+            yield self.orders.arrange(self.resident, self.epoch())
             return
-        order = torch.arange(len(split)) if order is None else order
-        for part in rows.send(order, split.y.device).tensor_split(self.count):
-            if self.equal_shares:
+        for part in self._order().tensor_split(len(self)):
+            if self.cutting.has_equal_shares:
                 part = torch.cat([part, part[: -len(part) % self.ranks]])
             part = part[self.rank :: self.ranks]
-            yield Batch(
-                rows.send(split.take(part), self.device), rows.send(split.y[part], self.device)
-            )
+            if self.resident is not None:
+                yield self.resident.part(rows.send(part, self.device))
+            elif len(part):
+                yield _batch(self.split.take(part), self.split.y[part], self.units)
 
-    def _order(self) -> Tensor | None:
-        if self.epoch is None:
-            return None
-        count, epoch = len(self.split), self.epoch()
-        if self.split.pending is None:
-            return shuffled_orders(count, self.seed, epoch)
+    def _order(self) -> Tensor:
+        count, epoch, orders = len(self.split), self.epoch(), self.orders
+        if self.split.pending is None or orders.seed is None:
+            return orders.numbers(count, epoch)
         # From disk: blocks in a random order, then rows shuffled among some hundreds of blocks.
         # That reads in long runs, and still mixes the classes of a sorted file.
         size = rows.row_bytes(self.split.x)
         block = max(1, min(_DISK_BLOCK_BYTES // size, count // 512))
-        starts = shuffled_orders(-(-count // block), self.seed, epoch) * block
+        starts = orders.numbers(-(-count // block), epoch) * block
         order = (starts[:, None] + torch.arange(block)).flatten()
         groups = order[order < count].tensor_split(-(-count * size // _DISK_SHUFFLE_BYTES))
-        return torch.cat(
-            [
-                group[shuffled_orders(len(group), self.seed + 1 + i, epoch)]
-                for i, group in enumerate(groups)
-            ]
-        )
+        seeds = (Orders(orders.seed + 1 + number) for number in range(len(groups)))
+        pairs = zip(groups, seeds, strict=True)
+        return torch.cat([group[own.numbers(len(group), epoch)] for group, own in pairs])
+
+
+def _batch(x: Tensor, y: Tensor, units: int) -> Batch:
+    return Batch.checked(x, y, features=x.shape[1], units=units)
 
 
 class SplitData(LightningDataModule):
     """A dataset's training and validation rows, for `Trainer.fit`."""
 
-    def __init__(
-        self, dataset: Dataset, seed: int, shuffle: bool, most_rows: int | None, is_rule: bool
-    ) -> None:
+    def __init__(self, dataset: Dataset, orders: Orders, cutting: Cutting) -> None:
         super().__init__()
-        self.dataset, self.seed, self.shuffle = dataset, seed, shuffle
-        self.most_rows, self.is_rule = most_rows, is_rule
+        self.dataset: Dataset | None = dataset
+        self.orders, self.cutting = orders, cutting
+        self._given: list[Batches] = []
 
     def train_dataloader(self) -> Batches:
-        trainer = self.trainer
-        assert trainer is not None
-        epoch = (lambda: trainer.current_epoch) if self.shuffle else None
-        options: dict[str, Any] = {
-            "seed": self.seed,
-            "epoch": epoch,
-            "equal_shares": not self.is_rule,
-        }
-        return self._batches(self.dataset.train, self.most_rows, **options)
+        return self._batches("train", self.orders, self.cutting)
 
     def val_dataloader(self) -> Batches:
-        scores_that_fit = _BATCH_BYTES // 4 // len(self.dataset.preprocessing.classes.values)
-        split = self.dataset.validation
-        return self._batches(split, None if len(split) < scores_that_fit else scores_that_fit)
+        return self._batches("validation", FILE_ORDER, Cutting())
 
-    def _batches(self, split: Split, most_rows: int | None, **options: Any) -> Batches:
-        assert self.trainer is not None
-        device, ranks = self.trainer.strategy.root_device, self.trainer.world_size
-        return Batches(
-            split, device, most_rows, rank=self.trainer.global_rank, ranks=ranks, **options
+    def release(self) -> None:
+        """Let go of the rows. Lightning's objects refer to each other, and so live on for long."""
+        for batches in self._given:
+            vars(batches).clear()
+        self.dataset = None
+
+    def _batches(self, name: str, orders: Orders, cutting: Cutting) -> Batches:
+        trainer, dataset = self.trainer, self.dataset
+        assert trainer is not None and dataset is not None
+        classes = len(dataset.preprocessing.classes.values)
+        batches = replace(
+            Batches.of(dataset.splits[name], classes, trainer.strategy.root_device),
+            cutting=cutting,
+            orders=orders,
+            epoch=lambda: trainer.current_epoch,
+            rank=trainer.global_rank,
+            ranks=trainer.world_size,
         )
+        self._given.append(batches)
+        return batches

@@ -12,8 +12,8 @@ from lightning.pytorch.plugins import TorchCheckpointIO
 from tqdm import tqdm
 
 from perceptron_torch.output import files
+from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION
 
-CHECKPOINT_VERSION = 1
 _TRAINING_PER_SAVING = 20
 
 
@@ -73,8 +73,8 @@ class RunCheckpoint(Checkpoint):
     An interrupted run repeats the epochs since then, and so ends with the same bits.
     """
 
-    def __init__(self, identity: dict[str, Any]) -> None:
-        self.identity = identity
+    def __init__(self) -> None:
+        self.identity: dict[str, Any] = {}
         self.checkpoint = self.log_file = Path()  # Set once the run has its folder.
         self._due = 0.0
 

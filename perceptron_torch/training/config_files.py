@@ -5,6 +5,12 @@ from pathlib import Path
 _PACKAGE = Path(__file__).parents[1]
 # A wheel has them inside the package; a clone has them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+CONFIG_HEADING = "# The resolved settings of this perceptron_torch run.\n"
+
+
+def is_resolved(config: Path) -> bool:
+    """Whether a run wrote this file."""
+    return config.read_bytes().startswith(CONFIG_HEADING.encode())
 
 
 def find_config(name: str) -> Path:

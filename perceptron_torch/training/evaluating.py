@@ -1,30 +1,69 @@
-"""The half of `PerceptronModule` that judges the kept weights."""
+"""The half of `PerceptronModule` that reads batches and judges the kept weights."""
 
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from lightning import LightningModule
-from torch import Tensor
+from torch import Tensor, nn
 
-from perceptron_torch.functional import class_indices
+from perceptron_torch import functional
 from perceptron_torch.inputs import rows
-from perceptron_torch.inputs.targets import checked_targets, kind_of
+from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.inputs.loaded import Loaded, main_output
 from perceptron_torch.layers import Layer
-from perceptron_torch.learning.metrics import Quality, Tally
-from perceptron_torch.training.batches import Batch
+from perceptron_torch.learning.quality import Quality, Tally
+from perceptron_torch.learning.ranks import Ranks
+
+_SCORE_BYTES = 8 << 20
+
+
+@dataclass
+class LabelStyle:
+    """How the training labels were written, so that predictions can be compared with them."""
+
+    negative: int | bool | None = None  # -1, 0 or False, once a row has shown it.
+    is_multi_label: bool = False
+
+    def notice(self, given: Tensor, checked: Batch) -> None:
+        if checked.targets.dim() == 1 or self.negative is not None:
+            return
+        self.is_multi_label = checked.targets.shape[1] > 1
+        if given.dtype == torch.bool:
+            self.negative = False
+        elif (given == 0).any():
+            self.negative = 0
+        elif (given == -1).any():
+            self.negative = -1
+
+    def written(self, is_positive: Tensor) -> Tensor:
+        if isinstance(self.negative, bool):
+            return is_positive
+        return torch.where(is_positive, 1, -1 if self.negative is None else self.negative)
 
 
 class EvaluatingModule(LightningModule):
-    """Validation, test and prediction with `layer`, on batches of (x, y)."""
+    """Validation, test and prediction with `layer`."""
 
-    def __init__(self, layer: Layer) -> None:
+    layer: Layer
+    logs_loss: bool
+
+    def __init__(self, encoder: nn.Module | None) -> None:
         super().__init__()
-        self.layer = layer
-        self.quality: dict[str, Quality] = {}  # The latest "val" and "test" results.
-        self._tally: Tally | None = None
+        self.encoder = encoder if encoder is None else encoder.eval()
+        self.quality: dict[str, Quality] = {}
+        self.label_style = LabelStyle()
+        self._tallies: dict[int, Tally] = {}
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.layer(x)
+    def forward(self, x: Any) -> Tensor:
+        return self.layer(self._features(Loaded(x)))
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.encoder is not None:  # Frozen: no dropout, and no change to its batch statistics.
+            self.encoder.eval()
+        return self
 
     def transfer_batch_to_device(
         self, batch: Any, device: torch.device, dataloader_idx: int
@@ -34,17 +73,17 @@ class EvaluatingModule(LightningModule):
         return super().transfer_batch_to_device(batch, device, dataloader_idx)
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        predicted, true, classes = judged(self.layer, batch[0], batch[1])
-        if self._tally is None:
-            self._tally = Tally(classes, self.device, across_ranks=True)
-        self._tally.update(predicted, true)
+        self._judge("val", self._checked(batch), dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self.validation_step(batch, batch_idx)
+        self._judge("test", self._checked(batch), dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):
-            return self.layer.predict(batch if isinstance(batch, Tensor) else batch[0])
+        """Labels as they were written in training: ±1, 0/1, bool or class indices."""
+        scores, style = self._scores(self._features(Loaded.of(batch))), self.label_style
+        if style.is_multi_label:
+            return style.written(scores > 0)
+        return style.written(scores[..., 0] > 0) if scores.shape[-1] == 1 else scores.argmax(dim=-1)
 
     def on_validation_epoch_end(self) -> None:
         self._report("val")
@@ -52,38 +91,71 @@ class EvaluatingModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._report("test")
 
+    def _features(self, loaded: Loaded) -> Any:
+        if self.encoder is None:
+            return loaded.rows()
+        with torch.no_grad():
+            return main_output(loaded.through(self.encoder))
+
+    def _checked(self, batch: Any, is_training: bool = False) -> Batch:
+        if isinstance(batch, Batch):
+            return batch
+        loaded, layer = Loaded.of(batch), self.layer
+        targets = rows.as_rows(loaded.required_targets())
+        checked = Batch.checked(
+            self._features(loaded),
+            targets,
+            loaded.row_weights,
+            features=layer.in_features,
+            units=layer.out_features,
+        )
+        if is_training:
+            self.label_style.notice(targets, checked)
+        return checked
+
+    @torch.no_grad()
+    def _scores(self, x: Tensor) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):  # As the saved model will.
+            scores = self.layer.scores(x)
+        if not scores.sum().isfinite():
+            rows.require_finite(x)
+            rows.require_finite(scores, "score")
+        return scores
+
+    def _scored_slabs(self, batch: Batch) -> Iterator[tuple[Tensor, Batch]]:
+        for slab in batch.slabs(self.layer.out_features, _SCORE_BYTES):
+            slab = slab.to(self.device)
+            yield self._scores(slab.x), slab
+
+    def _judge(self, stage: str, batch: Batch, loader: int) -> None:
+        """With several labels a row, each unit's answer counts as one of two classes."""
+        units = self.layer.out_features
+        classes = 2 if batch.targets.dim() == 2 else units
+        if loader not in self._tallies:
+            self._tallies[loader] = Tally(classes, is_brief=True)
+        tally, count = self._tallies[loader], max(1, len(batch))
+        hits, loss = tally.hits, 0.0
+        for scores, slab in self._scored_slabs(batch):
+            if self.logs_loss:
+                outputs = functional.bipolar_sigmoid(scores)
+                loss += float(functional.row_errors(outputs, slab.signs(units)).sum())
+            if slab.targets.dim() == 2:
+                tally.update(scores.reshape(-1, 1), slab.targets.flatten() > 0)
+            else:
+                tally.update(scores, slab.targets)
+        answers = count * (units if batch.targets.dim() == 2 else 1)
+        # Logged here, Lightning averages them for each loader apart.
+        options: dict[str, Any] = {"batch_size": len(batch), "sync_dist": True}
+        self.log(f"{stage}_accuracy", (tally.hits - hits) / answers, prog_bar=True, **options)
+        if self.logs_loss:
+            self.log(f"{stage}_loss", loss / count, **options)
+
     def _report(self, stage: str) -> None:
-        if self._tally is None:
-            return
-        self.quality[stage] = quality = self._tally.compute()
-        self._tally = None
-        for name, value in ("accuracy", quality.accuracy), ("macro_f1", quality.macro_f1):
-            if value is not None:
-                self.log(f"{stage}_{name}", value, prog_bar=name == "accuracy", sync_dist=True)
-
-
-@torch.no_grad()
-def judged(layer: Layer, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor, int]:
-    """The predicted and true class indices, and the number of classes.
-
-    A ±1 matrix of targets is judged as two classes, unit by unit.
-    """
-    with torch.autocast(x.device.type, enabled=False):  # As the saved model will.
-        scores = layer.scores(x)
-    if not scores.sum().isfinite():
-        rows.require_finite(x)
-        rows.require_finite(scores, "score")
-    targets = checked_targets(y, kind_of(y, scores.shape), scores.shape)
-    if targets.dtype == torch.int8:
-        return (scores > 0).flatten(), (targets > 0).flatten(), 2
-    return class_indices(scores).flatten(), targets.flatten(), scores.shape[-1]
-
-
-def count_errors(layer: Layer, batch: Any, device: torch.device) -> Tensor:
-    """The mistakes of fixed weights on a batch, scored a slab at a time."""
-    x, y = batch[0], batch[1]
-    errors = torch.zeros((), dtype=torch.int64, device=device)
-    for part in rows.slabs(x.shape[0], 4 * (layer.out_features + layer.in_features)):
-        predicted, true, _ = judged(layer, rows.take(x, part).to(device), y[part].to(device))
-        errors += (predicted != true).sum()
-    return errors
+        tallies, self._tallies = self._tallies, {}
+        for loader, tally in sorted(tallies.items()):
+            quality = tally.compute(Ranks(self.trainer.world_size))
+            suffix = f"/dataloader_idx_{loader}" if len(tallies) > 1 else ""
+            self.quality[stage + suffix] = quality
+            if loader == 0:
+                self.quality[stage] = quality
+            self.log(f"{stage}_macro_f1{suffix}", quality.macro_f1, sync_dist=True)

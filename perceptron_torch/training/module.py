@@ -1,298 +1,300 @@
-"""One LightningModule for the rule and for gradient training."""
+"""One LightningModule for the rule and for gradient training. The learners do the training."""
 
-import copy
 import math
 import time
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
 
-from perceptron_torch.inputs import rows
-from perceptron_torch.inputs.targets import as_signs, signs_of_classes
-from perceptron_torch.kernels import Rule
+from perceptron_torch.inputs.batch import Batch, Converted
+from perceptron_torch.kernels import mixing
 from perceptron_torch.layers import Layer, Perceptron
-from perceptron_torch.learning.margins import automatic_margin
-from perceptron_torch.learning.stopping import EPOCH_LIMIT, Stopping, patience_for
-from perceptron_torch.optim import PerceptronRule
-from perceptron_torch.training.batches import Batch
-from perceptron_torch.training.descent import Descent, automatic_lr
-from perceptron_torch.training.evaluating import EvaluatingModule, count_errors
+from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
+from perceptron_torch.learning.learner import Learner
+from perceptron_torch.learning.ranks import Ranks
+from perceptron_torch.learning.settings import (
+    LearnerSettings,
+    RuleSettings,
+    SGDSettings,
+    names_in,
+    require_effect,
+    require_one_of,
+)
+from perceptron_torch.learning.starts import load
+from perceptron_torch.learning.states import moved
+from perceptron_torch.learning.stopping import EPOCH_LIMIT
+from perceptron_torch.training import checkpoints
+from perceptron_torch.training.batches import Batches
+from perceptron_torch.training.drivers import RuleDriver, SGDDriver
+from perceptron_torch.training.evaluating import EvaluatingModule, LabelStyle
 
 
 class PerceptronModule(EvaluatingModule):
-    """Trains a layer on batches of (x, y), by the perceptron rule or by SGD on the squared error.
+    """Trains a layer by the perceptron rule, or by SGD on the squared error.
 
-    Training moves a copy, `learner`. After each epoch `layer` receives the kept weights, so
-    validation, test, prediction and your own reference to the layer all use those.
+    A batch is (x, y), (x, y, row weights) or a dict. Training moves a copy of the weights, and
+    after each epoch `layer` receives the kept ones, for raw rows. So validation, test, prediction
+    and your own reference to the layer all use those. Other keyword arguments are the fields of
+    `perceptron_torch.learning.settings.LearnerSettings`.
 
     Args:
-        layer: a `Perceptron`, `SigmoidPerceptron` or `MultiLayerPerceptron`.
-        method: "rule" or "sgd". By default a `Perceptron` gets the rule.
-        lr: by default 0.5 for the rule, and for SGD a rate that suits standardised features.
-        keep: "average" (the rule's default), "last" (SGD's), or "best": fewest training errors.
-        patience: stop after this many epochs in which the mistakes or the loss fell by less than
-            1%. "auto" is 5 epochs or 5,000 rows, whichever is more, but lets one cycle finish.
-        margin, multiclass, mix_every: as for `PerceptronRule`; "auto" is 2·lr·mean ‖x‖².
-        batch_size: SGD cuts each batch into steps of this many rows, which spares it most of
-            Lightning's cost per batch. `None` is one step a batch, by automatic optimisation.
-        momentum, weight_decay: as for `torch.optim.SGD`.
-        schedule: SGD's rate is "constant", or rises to `lr` and falls to 0 in "one_cycle".
-        max_grad_norm: SGD shortens longer gradients to this; "auto" is 0.3, for an MLP only.
+        layer: A Perceptron, SigmoidPerceptron or MultiLayerPerceptron. It may be left out only in
+            load_from_checkpoint.
+        encoder: A frozen module that turns a batch's inputs into the layer's rows.
+        method: By default a Perceptron gets the rule, and the others SGD.
+        mix_every: Rule, on several devices: the batches between averagings of their weights.
 
     Attributes:
         history: a dict for each epoch.
-        quality: accuracy, macro F1 and confusion matrix of the latest "val" and "test".
+        quality: the figures and confusion matrix of the latest "val" and "test".
     """
 
     def __init__(
         self,
-        layer: Layer,
+        layer: Layer | None = None,
         *,
-        method: str | None = None,
-        lr: float | None = None,
-        keep: str | None = None,
-        patience: int | str | None = "auto",
-        margin: float | str | None = "auto",
-        multiclass: str = "joint",
+        encoder: nn.Module | None = None,
+        method: Literal["rule", "sgd"] | None = None,
         mix_every: int | None = 1,
-        batch_size: int | None = None,
-        momentum: float = 0.9,
-        weight_decay: float = 0.0,
-        schedule: str = "constant",
-        max_grad_norm: float | str | None = "auto",
+        **settings: Any,
     ) -> None:
-        super().__init__(layer)
-        self.save_hyperparameters(ignore="layer", logger=False)
-        method = method or ("rule" if isinstance(layer, Perceptron) else "sgd")
-        if method not in ("rule", "sgd"):
-            raise ValueError(f"method must be 'rule' or 'sgd', not {method!r}")
-        self.is_rule = method == "rule"
-        self.lr = lr if lr is not None else 0.5 if self.is_rule else automatic_lr(layer)
-        if not Rule(self.lr).lr > 0:
-            raise ValueError("lr must be above 0, or nothing is learned")
-        if keep == "average" and not self.is_rule:
-            raise ValueError("keep='average' is for the rule; SGD keeps 'last' or 'best'")
-        keep = keep or ("average" if self.is_rule else "last")
-        self.stopping = Stopping(keep, patience_for(patience, math.inf))
-        self.is_cycling = schedule == "one_cycle" and not self.is_rule
-        self.automatic_optimization = not self.is_rule and batch_size is None
+        super().__init__(encoder)
+        self.settings = LearnerSettings(**settings)
+        self.settings.check()
+        require_one_of("method", method, ("rule", "sgd", None))
+        mixing.require_interval(mix_every)
+        self.method, self.mix_every = method, mix_every
         self.history: list[dict[str, float]] = []
-        self.learner = copy.deepcopy(layer)
-        sgd = batch_size, momentum, weight_decay, schedule, max_grad_norm
-        self._descent = Descent(self.learner, self.lr, *sgd)
-        self._optimizer: Any = None
-        self._new_optimizer()  # Reports bad settings now.
+        self._allows_idle_settings = checkpoints.are_version_1_settings(settings)
         self._is_restored = self._is_in_epoch = False
+        self.starts_from_layer = False  # Even if its weights look untrained; see `SGDLearner`.
+        if layer is not None:
+            self._adopt(layer)
+        hyperparameters = {"method": self.method, "mix_every": mix_every} | vars(self.settings)
+        self.save_hyperparameters(hyperparameters, ignore=["layer", "encoder"])
+
+    @classmethod
+    def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
+        """As in Lightning. The layer is rebuilt from the checkpoint; an encoder must be passed."""
+        if isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
+            checkpoints.require_undamaged(Path(checkpoint_path))
+        return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
+
+    @property
+    def learner(self) -> Learner:
+        return self._driver.learner
 
     @property
     def stop_reason(self) -> str:
-        """ "converged" (an epoch without updates), "plateau" or "epoch_limit"."""
-        return self.stopping.reason or EPOCH_LIMIT
-
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        earlier, self._optimizer = self._optimizer, self._new_optimizer()
-        if earlier is not None:  # A second `fit` goes on where the first stopped.
-            self._optimizer.load_state_dict(earlier.state_dict())
-        return self._optimizer
-
-    def _new_optimizer(self) -> torch.optim.Optimizer:
-        if not self.is_rule:
-            return self._descent.optimizer(self.device)
-        options = {name: self.hparams[name] for name in ("margin", "multiclass", "mix_every")}
-        if options["margin"] == "auto":
-            options["margin"] = None  # Until the first batch.
-        average = self.stopping.keep == "average"
-        return PerceptronRule(self.learner.parameters(), self.lr, average=average, **options)
+        """One of "converged" (an epoch without updates), "plateau" and "epoch_limit"."""
+        return self.learner.stopping.reason or EPOCH_LIMIT
 
     def setup(self, stage: str) -> None:
+        if not hasattr(self, "layer"):
+            raise ValueError("PerceptronModule needs a layer, unless it comes from a checkpoint")
         if stage != "fit":
             return
-        if self.stopping.epochs == 0:
-            self.learner.load_state_dict(self.layer.state_dict())
+        if self.learner.rows_learned == 0:
+            self._new_driver()  # The layer may have been given other weights meanwhile.
+        given = [parameter.detach() for parameter in self.layer.parameters()]
+        if not self.learner.has_given(given) or (self.starts_from_layer and not self.history):
+            self.learner.start_from(given)
         self._is_restored = False
-        # DDP would wait for the kept weights' gradients; it has been set up by `on_fit_start`.
-        self._thawed = [
-            parameter for parameter in self.layer.parameters() if parameter.requires_grad
-        ]
-        self.layer.requires_grad_(False)
-        if self.is_rule and getattr(self.trainer.precision_plugin, "scaler", None):
-            self.trainer.precision_plugin.scaler = None  # type: ignore[attr-defined]
+        # DDP would wait for these gradients, which never come. It is set up by `on_fit_start`.
+        idle = [self.encoder, self.layer if self.network is not None else None]
+        parameters = (p for module in idle if module is not None for p in module.parameters())
+        self._thawed = [parameter for parameter in parameters if parameter.requires_grad]
+        for parameter in self._thawed:
+            parameter.requires_grad_(False)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        self.learner.to(self.device, next(self.layer.parameters()).dtype)
+        self.learner.ranks = Ranks(self.trainer.world_size)
+        return self._driver.new_optimizer(self)
 
     def on_fit_start(self) -> None:
         for parameter in self._thawed:
             parameter.requires_grad_(True)
 
     def on_train_start(self) -> None:
-        stopping = self.stopping
-        if not self._is_restored and stopping.reason is not None:
-            stopping.reason, stopping.lowest, stopping.stale_epochs = None, math.inf, 0
-        if not self._is_restored and stopping.pocket is not None:  # These may be other rows.
-            stopping.pocket_errors = self._training_errors(self.layer)
-        if self.is_cycling and (self.trainer.max_epochs or 0) < 1:
-            raise ValueError("schedule='one_cycle' needs the trainer's max_epochs")
-        self.trainer.should_stop |= stopping.reason is not None
+        began, loader, learner = time.perf_counter(), self.trainer.train_dataloader, self.learner
+        with self._reading_again() as batches:
+            if isinstance(loader, Batches):
+                learner.survey(loader.in_file_order())
+            elif learner.wants_survey and _can_be_read_again(loader):
+                learner.survey(batches)
+            if not self._is_restored:
+                learner.go_on(batches)
+        self._survey_seconds = 0.0 if self.history else time.perf_counter() - began
+        self.trainer.should_stop |= learner.stopping.reason is not None
 
     def on_train_epoch_start(self) -> None:
-        self._is_in_epoch, self._began = True, time.perf_counter()
-        self._rows_seen = 0
-        self._measure: Any = 0  # Mistakes, or summed loss as a tensor that nothing waits for.
-
-    def on_before_batch_transfer(self, batch: Any, dataloader_idx: int) -> Any:
-        """Check SGD's batches here, on the host, where it makes no GPU wait."""
-        if self.is_rule or isinstance(batch, Batch) or not self.trainer.training:
-            return batch
-        x, y = batch[0], batch[1]
-        if x.shape[0] == 0:
-            raise ValueError("there are no rows to train on")
-        rows.require_finite(x)
-        return x, as_signs(y, (*x.shape[:-1], self.layer.out_features))
+        self._is_in_epoch, self._began = True, time.perf_counter() - self._survey_seconds
+        self._survey_seconds = 0.0
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        x, y, order = batch if isinstance(batch, Batch) else (batch[0], batch[1], None)
-        self._rows_seen += math.prod(x.shape[:-1])
-        if self.is_rule:
-            self._apply_rule(x, y, order)
-            return None
-        units = self.layer.out_features
-        if isinstance(batch, Batch) and units == 1:
-            y = (2 * y[:, None] - 1).to(torch.int8)
-        if order is not None:
-            x, y = rows.take(x, order), y[order]
-        signs = y if y.dtype == torch.int8 else signs_of_classes(y, units)
-        begin, length = self._place_in_cycle(batch_idx)
-        if self.automatic_optimization:
-            loss = self._descent.loss(x, signs, self._optimizer, begin)
-            self._measure += loss.detach() * math.prod(x.shape[:-1])
-            return loss
-
-        with self._descent.suitable_threads():
-            self._take_steps(x, signs, begin, length)
-        return None
-
-    def _take_steps(self, x: Tensor, signs: Tensor, begin: float, length: float) -> None:
-        optimizer: Any = self.optimizers()
-        count, limit, losses = x.shape[0], self.trainer.max_steps, []
-        steps = -(-count // self.hparams["batch_size"])
-        for step in range(steps if limit < 0 else min(steps, limit - self.global_step)):
-            part = slice(count * step // steps, count * (step + 1) // steps)
-            progress = begin + length * step / steps
-            loss = self._descent.loss(rows.take(x, part), signs[part], self._optimizer, progress)
-            self.manual_backward(loss)
-            optimizer.step()
-            for parameter in self._optimizer.param_groups[0]["params"]:
-                parameter.grad = None  # `zero_grad` would cost a tenth of a small step.
-            losses.append(loss.detach())
-        self._measure += torch.stack(losses).mean() * math.prod(x.shape[:-1])
-
-    def _place_in_cycle(self, batch_idx: int) -> tuple[float, float]:
-        """Where this batch begins, and its length, as shares of the whole run."""
-        batches, epochs = self.trainer.num_training_batches, self.trainer.max_epochs or 1
-        return (self.current_epoch + batch_idx / batches) / epochs, 1 / batches / epochs
-
-    def _apply_rule(self, x: Tensor, y: Tensor, order: Tensor | None) -> None:
-        optimizer: Any = self.optimizers()  # Lightning's wrapper, which counts `global_step`.
-        group = self._optimizer.param_groups[0]
-        if self.hparams["margin"] == "auto" and group["margin"] is None and x.shape[0]:
-            margin = automatic_margin(x if x.dim() == 2 else x.flatten(0, -2), self.lr)
-            group["margin"] = self._sum_over_ranks(margin)[0] / self.trainer.world_size
-        self._measure += optimizer.step(inputs=x, targets=y, order=order)
+        with self._starting_over_on_error():
+            return self._driver.step(self, self._checked(batch, is_training=True), batch_idx)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self.is_rule:
-            self._descent.clip(optimizer, getattr(self.trainer.precision_plugin, "scaler", None))
+        self._driver.before_optimizer_step(self, optimizer)
+
+    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        # Lightning validates before it ends the epoch, and validation must see the kept weights.
+        if self.trainer.is_last_batch or batch_idx + 1 >= self.trainer.num_training_batches:
+            self._close_epoch()
 
     def on_validation_start(self) -> None:
-        trainer = self.trainer
-        if not self._is_in_epoch or trainer.state.fn != "fit":
-            return
-        # Lightning validates before it ends the epoch, and validation must see the kept weights.
-        done = trainer.fit_loop.epoch_loop.batch_progress.current.ready
-        if trainer.is_last_batch or done >= trainer.num_training_batches:
-            self._close_epoch()
-        else:
+        if self._is_in_epoch:
             self._publish()
 
     def on_validation_end(self) -> None:
-        if (
-            self.trainer.state.fn == "fit"
-            and self.history
-            and not self.trainer.sanity_checking
-            and not self._is_in_epoch
-        ):
+        is_after_epoch = self.trainer.state.fn == "fit" and not self.trainer.sanity_checking
+        if is_after_epoch and self.history and not self._is_in_epoch and "val" in self.quality:
             self.history[-1]["validation_accuracy"] = self.quality["val"].accuracy
 
     def on_train_epoch_end(self) -> None:
-        self._close_epoch()
-        name = "mistakes" if self.is_rule else "loss"
+        if self._is_in_epoch:  # It was cut short, so it proves neither convergence nor a plateau.
+            self._close_epoch()
+            self.learner.stopping.restart()
+            self._publish()
+        name = self.learner.measure_name
         self.log(f"train_{name}", float(self.history[-1][name]), prog_bar=True, sync_dist=True)
-        self.trainer.should_stop |= self.stopping.reason is not None
+        self.trainer.should_stop |= self.learner.stopping.reason is not None
 
-    def _close_epoch(self) -> None:
-        if not self._is_in_epoch:
-            return
-        self._is_in_epoch = False
-        if self.is_rule and self.hparams["mix_every"] != 1:
-            self._optimizer.mix()
-        measure, count = self._sum_over_ranks(float(self._measure), self._rows_seen)
-        if count == 0:
-            raise ValueError("there are no rows to train on")
-        if not (self.is_rule or (math.isfinite(measure) and self._is_finite())):
-            self.learner.load_state_dict(self.layer.state_dict())
-            self._optimizer.state.clear()
-            raise ValueError("the weights overflowed: lower lr, or scale the features down")
+    def on_train_end(self) -> None:
+        self.learner.finish()
+        if not self.learner.beats_guessing() and self.trainer.is_global_zero:
+            warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=1)
 
-        if self.hparams["patience"] == "auto":
-            self.stopping.patience = None if self.is_cycling else patience_for("auto", count)
-        self.stopping.record(measure / count, converged=self.is_rule and measure == 0)
-        if self.stopping.keep == "best":
-            self.stopping.offer(
-                list(self.learner.parameters()), self._training_errors(self.learner)
-            )
-        self._publish()
-        seconds = (
-            time.perf_counter() - self._began + (self.history[-1]["seconds"] if self.history else 0)
-        )
-        progress = {"mistakes": int(measure)} if self.is_rule else {"loss": measure / count}
-        self.history.append({"epoch": self.stopping.epochs, "seconds": seconds, **progress})
-
-    def _is_finite(self) -> bool:
-        return all(parameter.isfinite().all() for parameter in self.learner.parameters())
-
-    def _training_errors(self, layer: Layer) -> float:
-        batches: Any = self.trainer.train_dataloader
-        limit = self.trainer.num_training_batches
-        limited = (
-            batches
-            if math.isinf(limit)
-            else (b for _, b in zip(range(int(limit)), batches, strict=False))
-        )
-        return self._sum_over_ranks(
-            float(sum(count_errors(layer, b, self.device) for b in limited))
-        )[0]
-
-    def _sum_over_ranks(self, *values: float) -> Sequence[float]:
-        if self.trainer.world_size == 1:
-            return values
-        sums = torch.tensor(values, dtype=torch.float64, device=self.device)
-        return self.trainer.strategy.reduce(sums, reduce_op="sum").tolist()
-
-    @torch.no_grad()
-    def _publish(self) -> None:
-        last = list(self.learner.parameters())
-        average = self.stopping.wants_average()
-        kept = (
-            self._optimizer.averaged_parameters() if average else self.stopping.last_or_pocket(last)
-        )
-        for parameter, value in zip(self.layer.parameters(), kept, strict=True):
-            parameter.copy_(value)
+    def on_fit_end(self) -> None:
+        self.learner.ranks = Ranks()
+        self.learner.to(self.device)  # Lightning has moved the module back to the CPU.
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._is_in_epoch:
             self._publish()  # In place, so the checkpoint's state dict sees it.
-        checkpoint["perceptron"] = {"stopping": dict(vars(self.stopping)), "history": self.history}
+        checkpoint["perceptron"] = {
+            "format_version": checkpoints.CHECKPOINT_VERSION,
+            "layer": checkpoints.describe(self.layer),
+            "learner": self.learner.state_dict(),
+            "label_style": dict(vars(self.label_style)),
+            "history": self.history,
+        }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        self.stopping = Stopping(**checkpoint["perceptron"]["stopping"])
-        self.history, self._is_restored = list(checkpoint["perceptron"]["history"]), True
+        saved = checkpoint["perceptron"]
+        if saved.get("format_version", 1) > checkpoints.CHECKPOINT_VERSION:
+            raise ValueError("this checkpoint is from a newer release; upgrade perceptron_torch")
+        if self.encoder is None and any(k.startswith("encoder.") for k in checkpoint["state_dict"]):
+            raise ValueError("this checkpoint was trained behind an encoder; pass encoder=")
+        if not hasattr(self, "layer"):
+            self._adopt(checkpoints.layer_in(checkpoint))
+        checkpoints.require_same_layer(checkpoint, self.layer)
+        learner, like = self.learner, self.learner.profile.like
+        if checkpoints.is_version_1(checkpoint):
+            checkpoints.restore_version_1(checkpoint, learner)
+            state = learner.state_dict()
+        else:
+            state, self.label_style = saved["learner"], LabelStyle(**saved["label_style"])
+        if not learner.is_same_kind(state):
+            raise ValueError("this checkpoint was trained with another method or keep setting")
+        learner.load_state_dict(moved(state, like.device, like.dtype))
+        self.history, self._is_restored = list(saved["history"]), True
+
+    def _adopt(self, layer: Layer) -> None:
+        self.layer = layer
+        self.method = self.method or ("rule" if isinstance(layer, Perceptron) else "sgd")
+        effective = names_in(RuleSettings if self.method == "rule" else SGDSettings)
+        if self._allows_idle_settings:
+            self.settings = LearnerSettings(**{k: getattr(self.settings, k) for k in effective})
+        require_effect(self.settings, effective, "the rule" if self.method == "rule" else "SGD")
+        if self.method == "sgd" and self.mix_every != 1:
+            raise ValueError(f"mix_every={self.mix_every} has no effect on SGD; remove it")
+        self.logs_loss = self.method == "sgd"
+        self._new_driver()
+
+    def _new_driver(self) -> None:
+        class_weight = _by_class_index(self.settings.class_weight, self.layer.out_features)
+        settings = replace(self.settings, class_weight=class_weight)
+        self._driver: RuleDriver | SGDDriver = (
+            RuleDriver(self.layer, settings, self.mix_every)
+            if self.method == "rule"
+            else SGDDriver(self.layer, settings)
+        )
+        self.network = self._driver.network  # A submodule, so that DDP shares its gradients.
+        self.automatic_optimization = self._driver.is_automatic
+
+    def _close_epoch(self) -> None:
+        self._is_in_epoch, learner = False, self.learner
+        with self._starting_over_on_error():
+            if learner.keep == "best":
+                with self._reading_again() as batches:
+                    measure = learner.end_epoch(batches)
+            else:
+                measure = learner.end_epoch()
+        self._publish()
+        earlier = self.history[-1]["seconds"] if self.history else 0
+        times = {
+            "epoch": learner.stopping.epochs,
+            "seconds": earlier + time.perf_counter() - self._began,
+        }
+        self.history.append(times | {learner.measure_name: measure})
+
+    def _publish(self) -> None:
+        if self.learner.rows_learned:
+            load(self.layer, self.learner.kept())
+
+    @contextmanager
+    def _reading_again(self) -> Iterator[Iterable[Batch]]:
+        """The training batches, to be read without a trace on the run's random numbers."""
+        loader: Any = self.trainer.train_dataloader
+        limit = self.trainer.num_training_batches
+
+        def convert(batch: Any) -> Batch:
+            batch = self.on_before_batch_transfer(batch, 0)
+            batch = self.on_after_batch_transfer(
+                self.transfer_batch_to_device(batch, self.device, 0), 0
+            )
+            return self._checked(batch)
+
+        if self.learner.keep == "best" and isinstance(loader, Iterator):
+            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
+        with torch.random.fork_rng(devices=[]):
+            yield Converted(loader, convert, None if math.isinf(limit) else int(limit))
+            if getattr(loader, "persistent_workers", False):
+                iter(loader)  # Rewinds the one iterator that such a loader shares with Lightning.
+
+    @contextmanager
+    def _starting_over_on_error(self) -> Iterator[None]:
+        """After bad input, another `fit` starts from the layer, which still has sound weights."""
+        try:
+            yield
+        except ValueError:
+            self._is_in_epoch = False
+            self._new_driver()
+            raise
+
+
+def _can_be_read_again(loader: Any) -> bool:
+    if isinstance(loader, DataLoader):
+        return not isinstance(loader.dataset, IterableDataset)
+    return hasattr(loader, "__len__") and not isinstance(loader, Iterator | IterableDataset)
+
+
+def _by_class_index(class_weight: Any, units: int) -> Any:
+    """One unit's negative class may be called -1, 0 or False."""
+    if not isinstance(class_weight, dict):
+        return class_weight
+    labels = range(-1, 2) if units == 1 else range(units)
+    indices = {str(label): max(0, label) for label in labels} | {"False": 0, "True": 1}
+    if strangers := [label for label in class_weight if str(label) not in indices]:
+        raise ValueError(f"class_weight names {strangers}, which are not classes of this layer")
+    return {indices[str(label)]: weight for label, weight in class_weight.items()}

@@ -1,53 +1,74 @@
-"""The `model.*` keys of a config, and a whole run's settings."""
+"""The keys of a training config."""
 
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, Self
 
 from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.learning.settings import (
+    MAX_EPOCHS,
+    LearnerSettings,
+    NetworkSettings,
+    OrderSettings,
+    RuleSettings,
+    SGDSettings,
+    names_in,
+    require_count,
+    require_effect,
+)
+
+_RULE_KEYS = names_in(RuleSettings, OrderSettings) | {"mix_rows", "initial_weights"}
+_SGD_KEYS = names_in(SGDSettings, OrderSettings)
+_KEYS_OF_KIND = {
+    "perceptron": _RULE_KEYS,
+    "sigmoid": _SGD_KEYS | {"initial_weights"},
+    "mlp": _SGD_KEYS | names_in(NetworkSettings),
+    "class_means": set(),
+}
 
 
-@dataclass
-class ModelSettings:
+@dataclass(eq=False)
+class ModelSettings(LearnerSettings, NetworkSettings, OrderSettings):
     """What to train, and how. The layer's sizes come from the data.
 
     Args:
         kind: perceptron learns by the rule; sigmoid and mlp by SGD; class_means is the
             minimum-distance classifier.
-        lr: The learning rate. By default 0.5 for the rule, and for SGD set by the layer's sizes.
-        keep: Which weights to keep. By default average for the rule, and last for SGD.
-        patience: Stop after this many epochs that improve by less than one part in a hundred.
-        shuffle: Visit the rows in a new order each epoch.
-        margin: Rule: update also on right rows that are this close to the boundary.
-        multiclass: Rule: units compete (joint), or each learns against the rest (ovr).
-        mix_rows: Rule, with several devices: the rows each one sees between averagings.
-        hidden_sizes: MLP: the units in each hidden layer.
-        activation: MLP: the hidden units.
-        batch_size: SGD: the rows in a step, over all devices. By default set by the number of rows.
-        momentum: SGD: the momentum.
-        weight_decay: SGD: the L2 penalty.
-        schedule: SGD: how the learning rate changes over trainer.max_epochs.
-        max_grad_norm: SGD: longer gradients are shortened to this. By default 0.3, for an MLP only.
+        initial_weights: Rule or sigmoid: the weights to start from, followed by the bias. With
+            several units, one such list for each.
+        mix_rows: Rule, on several devices: the rows each one sees between averagings.
     """
 
     kind: Literal["perceptron", "sigmoid", "mlp", "class_means"] = "perceptron"
-    lr: float | None = None
-    keep: Literal["average", "last", "best"] | None = None
-    patience: int | Literal["auto"] | None = "auto"
-    shuffle: bool = True
-    margin: float | Literal["auto"] | None = "auto"
-    multiclass: Literal["joint", "ovr"] = "joint"
+    initial_weights: list[float] | list[list[float]] | None = None
     mix_rows: int = 4096
-    hidden_sizes: list[int] = field(default_factory=lambda: [128])
-    activation: Literal["sigmoid", "relu"] = "sigmoid"
-    batch_size: int | None = None
-    momentum: float = 0.9
-    weight_decay: float = 0.0
-    schedule: Literal["constant", "one_cycle"] = "one_cycle"
-    max_grad_norm: float | Literal["auto"] | None = "auto"
+
+    @property
+    def effective_keys(self) -> set[str]:
+        return _KEYS_OF_KIND[self.kind] | {"kind"}
+
+    def check(self) -> None:
+        super().check()
+        require_count("model.mix_rows", self.mix_rows)
+        require_effect(self, self.effective_keys, f"kind {self.kind}", prefix="model.")
+
+    def without_idle(self) -> Self:
+        """With the settings that have no effect on this kind put back to their defaults."""
+        idle = self.changed().keys() - self.effective_keys
+        return replace(self, **{name: getattr(type(self), name) for name in idle})
 
 
 @dataclass
 class RunSettings:
+    """A run of the train command.
+
+    Args:
+        seed: Seeds the split, the shuffles and the first weights.
+        output: The run's folder. By default a new one in runs/.
+        resume: Continue the run in output.
+        animate: Draw the rule's updates on 2-D data as a GIF.
+        trace: Write updates.csv, with a line for each row that the rule visits.
+    """
+
     data: DataSettings = field(default_factory=DataSettings)
     model: ModelSettings = field(default_factory=ModelSettings)
     trainer: dict[str, Any] = field(default_factory=dict)  # Lightning's `Trainer` arguments.
@@ -55,11 +76,12 @@ class RunSettings:
     output: str | None = None
     resume: bool = False
     animate: bool = False
+    trace: bool = False
 
 
 # Where these differ from Lightning's: a run has its own log, checkpoint and progress bar.
 TRAINER_DEFAULTS: dict[str, Any] = {
-    "max_epochs": 100,
+    "max_epochs": MAX_EPOCHS,
     "logger": False,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,

@@ -7,12 +7,23 @@ from perceptron_torch.data.raw import Raw, Table
 from perceptron_torch.data.readers.arrays import matrix_of
 
 TRUTH_TABLES = {"xor": [0, 1, 1, 0], "and": [0, 0, 0, 1], "or": [0, 1, 1, 1]}
-NAMES = ("digits", "iris", "wine", "breast_cancer", "moons", "blobs", *TRUTH_TABLES)
+NAMES = (
+    "digits",
+    "iris",
+    "wine",
+    "breast_cancer",
+    "moons",
+    "blobs",
+    "worked_example",
+    *TRUTH_TABLES,
+)
 
 
 def read(name: str) -> Raw:
     if name in TRUTH_TABLES:
         return _points(name, np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), TRUTH_TABLES[name])
+    if name == "worked_example":
+        return _points(name, np.array([[2, 3], [1, 1]]), [-1, 1])
     from sklearn import datasets
 
     if name == "moons":

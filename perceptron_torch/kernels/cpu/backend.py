@@ -39,7 +39,7 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     if x.is_sparse_csr:
         packed = x.values().is_contiguous() and x.col_indices().is_contiguous()
         return packed and x.dtype == weight.dtype
-    return (x.dtype in WEIGHT_DTYPES or x.dtype in _HALF_CARRIERS) and x.stride(1) == 1
+    return x.dtype in (*WEIGHT_DTYPES, *_HALF_CARRIERS, torch.uint8) and x.stride(1) == 1
 
 
 def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:

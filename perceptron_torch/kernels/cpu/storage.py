@@ -39,8 +39,11 @@ def _is_dense(x: Any) -> bool:
 
 
 @_chosen_by_type
-def _stored(x: Any) -> Any:
-    return (lambda x: x) if isinstance(x, types.Array) else (lambda x: x.stored)
+def _bytes_of(x: Any) -> Any:
+    """The size of one dense row, and of all."""
+    if isinstance(x, types.Array):
+        return lambda x: (x.shape[1] * x.itemsize, x.size * x.itemsize)
+    return lambda x: _bytes_of(x.stored)
 
 
 @_chosen_by_type
@@ -52,11 +55,9 @@ def score_block(
     def dense_rows(
         x: Any, order: Any, span: Any, weight: Any, bias: Any, units: Any, scores: Any
     ) -> None:
-        (start, stop), (unit, last), stored = span, units, _stored(x)
-        distance = max(
-            stop - start, min(32, _DENSE_BYTES_AHEAD // (stored.shape[1] * stored.itemsize))
-        )
-        is_large = stored.size * stored.itemsize > _CACHED_BYTES
+        (start, stop), (unit, last), (row_bytes, all_bytes) = span, units, _bytes_of(x)
+        distance = max(stop - start, min(32, _DENSE_BYTES_AHEAD // row_bytes))
+        is_large = all_bytes > _CACHED_BYTES
         while unit < last:
             is_first = unit == units[0]
             if not is_first and 1 < last - unit < TILE_UNITS <= last - units[0]:

@@ -100,6 +100,8 @@ class Vectors:
             vector = call(builder, name, stored, pointer, I32(1), mask, stored(None))
         if array.dtype == self.dtype:
             return vector
+        if array.dtype == types.uint8:
+            return builder.uitofp(vector, self.type)
         if array.dtype == BFLOAT16:
             words = builder.zext(vector, ir.VectorType(I32, self.lanes))
             words = builder.shl(words, self.splat(I32(16)))

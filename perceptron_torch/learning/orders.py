@@ -1,0 +1,32 @@
+"""The order in which each epoch visits the rows."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from perceptron_torch.inputs.batch import Batch
+
+
+@dataclass(frozen=True)
+class Orders:
+    """A function of the seed and the epoch alone, so training goes on the same after a pause."""
+
+    seed: int | None  # `None` keeps the rows' own order.
+
+    def numbers(self, count: int, epoch: int, epochs: int = 1) -> Tensor:
+        """The row numbers that `epochs` epochs from `epoch` on visit, end to end."""
+        if self.seed is None:
+            return torch.from_numpy(np.tile(np.arange(count), epochs))
+        from perceptron_torch.kernels.cpu.shuffle import shuffled_orders  # It loads Numba.
+
+        return shuffled_orders(count, self.seed, epoch, epochs)
+
+    def arrange(self, batch: Batch, epoch: int, epochs: int = 1) -> Batch:
+        if self.seed is None and epochs == 1:
+            return batch
+        return batch.part(self.numbers(len(batch), epoch, epochs))
+
+
+FILE_ORDER = Orders(None)

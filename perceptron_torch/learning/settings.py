@@ -1,0 +1,201 @@
+"""Every training setting, declared once. The estimators, the module and configs inherit them."""
+
+import inspect
+import math
+from dataclasses import dataclass, fields, is_dataclass, replace
+from numbers import Integral, Real
+from typing import Any, Literal, Self, TypeVar, get_args, get_origin
+
+MAX_EPOCHS = 100
+
+T = TypeVar("T", bound="Settings")
+C = TypeVar("C", bound=type)
+
+
+@dataclass(kw_only=True, eq=False)
+class Settings:
+    @classmethod
+    def taken_from(cls: type[T], source: Any) -> T:
+        """The settings of this class, out of an object that has more."""
+        return cls(**{field.name: getattr(source, field.name) for field in fields(cls)})
+
+    def changed(self) -> dict[str, Any]:
+        """The settings that are not at their defaults."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return {field.name: value for field, value in values if value != field.default}
+
+    def check(self) -> None:
+        """Refuse values that make no sense. It is not done on creation, as scikit-learn asks."""
+        for field in fields(self):
+            if get_origin(field.type) is Literal:
+                require_one_of(field.name, getattr(self, field.name), get_args(field.type))
+
+
+@dataclass(kw_only=True, eq=False)
+class CommonSettings(Settings):
+    """What the rule and SGD share.
+
+    Args:
+        lr: The learning rate. By default 0.5 for the rule, and for SGD set by the data's size.
+        keep: Which weights to keep: their average over the rows (the rule's default), the last
+            (SGD's default), or the best: those of the epoch with the fewest training errors.
+        patience: Stop after this many epochs without improvement. With auto the number follows
+            the data's size. With None only convergence or the epoch limit ends training.
+        standardize: Centre and scale the features inside; the kept weights still take raw rows.
+            With auto the rule does so if its margin is auto, and SGD unless a module is given lr.
+        class_weight: Multiplies each row's step: balanced, or a mapping from label to weight.
+    """
+
+    lr: float | None = None
+    keep: Literal["average", "last", "best", None] = None
+    patience: int | Literal["auto"] | None = "auto"
+    standardize: bool | Literal["auto"] = "auto"
+    class_weight: Literal["balanced"] | dict[Any, float] | None = None
+
+    def check(self) -> None:
+        super().check()
+        if self.lr is not None:
+            require_number("lr", self.lr, zero_is_allowed=False)
+        if self.patience not in ("auto", None):
+            require_count("patience", self.patience)
+        require_one_of("standardize", self.standardize, ("auto", True, False))
+        if isinstance(self.class_weight, dict):
+            for label, weight in self.class_weight.items():
+                require_number(f"class_weight[{label!r}]", weight)
+        else:
+            require_one_of("class_weight", self.class_weight, ("balanced", None), "a dict")
+
+
+@dataclass(kw_only=True, eq=False)
+class RuleSettings(CommonSettings):
+    """The perceptron rule.
+
+    Args:
+        margin: Rule: also update on a right row whose score leads by no more than this. None is
+            the textbook rule, and auto follows the length of the rows.
+        multiclass: Rule: the classes' units compete (joint), or each learns its class against
+            the rest (ovr).
+        backend: Rule: the code that runs it. With auto, a compiled kernel on the CPU and torch
+            operations on any other device.
+    """
+
+    margin: float | Literal["auto"] | None = "auto"
+    multiclass: Literal["joint", "ovr"] = "joint"
+    backend: Literal["auto", "torch", "triton", "reference"] = "auto"
+
+    def check(self) -> None:
+        super().check()
+        if self.margin not in ("auto", None):
+            require_number("margin", self.margin)
+
+
+@dataclass(kw_only=True, eq=False)
+class SGDSettings(CommonSettings):
+    """Gradient descent on the squared error.
+
+    Args:
+        batch_size: SGD: the rows in a step. By default set by the number of rows; in a module,
+            one step for each of the loader's batches.
+        momentum: SGD: the momentum.
+        weight_decay: SGD: the L2 penalty.
+        schedule: SGD: the rate is constant, or rises and falls to 0 over all epochs (one_cycle).
+            With auto it is one cycle, except in a module or partial_fit, which may be run again.
+        max_grad_norm: SGD: longer gradients are shortened to this. With auto, an MLP's only.
+    """
+
+    batch_size: int | None = None
+    momentum: float = 0.9
+    weight_decay: float = 0.0
+    schedule: Literal["auto", "constant", "one_cycle"] = "auto"
+    max_grad_norm: float | Literal["auto"] | None = "auto"
+
+    def check(self) -> None:
+        super().check()
+        if self.batch_size is not None:
+            require_count("batch_size", self.batch_size)
+        require_number("momentum", self.momentum)
+        require_number("weight_decay", self.weight_decay)
+        if self.max_grad_norm not in ("auto", None):
+            require_number("max_grad_norm", self.max_grad_norm, zero_is_allowed=False)
+
+    def for_rows(self, rows: int, is_whole_run: bool = True) -> Self:
+        """With the choices filled in that a caller who holds all the rows can make."""
+        schedule = "one_cycle" if is_whole_run else "constant"
+        return replace(
+            self,
+            batch_size=automatic_batch_size(rows) if self.batch_size is None else self.batch_size,
+            schedule=schedule if self.schedule == "auto" else self.schedule,  # type: ignore[arg-type]
+            standardize=True if self.standardize == "auto" else self.standardize,
+        )
+
+
+@dataclass(kw_only=True, eq=False)
+class LearnerSettings(RuleSettings, SGDSettings):
+    """The settings of either method."""
+
+
+@dataclass(kw_only=True, eq=False)
+class NetworkSettings(Settings):
+    """The hidden layers.
+
+    Args:
+        hidden_sizes: MLP: the units in each hidden layer.
+        activation: MLP: the hidden units.
+    """
+
+    hidden_sizes: tuple[int, ...] = (128,)
+    activation: Literal["sigmoid", "relu"] = "sigmoid"
+
+
+@dataclass(kw_only=True, eq=False)
+class OrderSettings(Settings):
+    """For callers that hold all the rows.
+
+    Args:
+        shuffle: Visit the rows in a new order each epoch.
+    """
+
+    shuffle: bool = True
+
+
+def automatic_batch_size(rows: int) -> int:
+    """Small data gets small batches, or an epoch would be a handful of steps."""
+    size = max(4, min(16, rows / 64), rows / 256)
+    return min(256, 2 ** round(math.log2(size)))
+
+
+def with_settings_described(cls: C) -> C:
+    """Add the descriptions of a class's inherited settings to its `help()`."""
+    docs = (inspect.cleandoc(base.__doc__ or "") for base in cls.__mro__[1:] if is_dataclass(base))
+    described = "".join(doc.partition("Args:")[2] for doc in docs)
+    cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\nArgs:{described}"
+    return cls
+
+
+def names_in(*groups: type[Settings]) -> set[str]:
+    return {field.name for group in groups for field in fields(group)}
+
+
+def require_effect(settings: Settings, effective: set[str], model: str, prefix: str = "") -> None:
+    """A setting that would be ignored is more likely a mistake than a wish."""
+    for name, value in settings.changed().items():
+        if name not in effective:
+            raise ValueError(f"{prefix}{name}={value!r} has no effect on {model}; remove it")
+
+
+def require_count(name: str, value: Any) -> None:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number of 1 or more, not {value!r}")
+
+
+def require_number(name: str, value: Any, zero_is_allowed: bool = True) -> None:
+    is_number = isinstance(value, Real) and 0 <= float(value) < math.inf
+    if not is_number or (value == 0 and not zero_is_allowed):
+        least = "of 0 or more" if zero_is_allowed else "above 0"
+        raise ValueError(f"{name} must be a finite number {least}, not {value!r}")
+
+
+def require_one_of(name: str, value: Any, choices: tuple[Any, ...], other: str = "") -> None:
+    if value not in choices:
+        named = ", ".join([*map(repr, choices), *([other] if other else [])])
+        raise ValueError(f"{name} must be one of {named}, not {value!r}")
