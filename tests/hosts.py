@@ -24,7 +24,7 @@ class Host(LightningModule):
 
 
 def host_batches(seed=0, rows=400):
-    means = 1.5 * torch.randn(8, 6, 1, 1, generator=torch.Generator().manual_seed(9))
+    means = 2.5 * torch.randn(8, 6, 1, 1, generator=torch.Generator().manual_seed(9))
     random = torch.Generator().manual_seed(seed)
     y = torch.randint(8, (rows,), generator=random)
     return DataLoader(TensorDataset(torch.randn(rows, 6, 2, 2, generator=random) + means[y], y), 50)

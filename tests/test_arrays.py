@@ -8,7 +8,8 @@ from safetensors.numpy import save_file
 
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.training.batches import Batches
+from perceptron_torch.learning.orders import Orders
+from perceptron_torch.training.batches import Batches, Cutting
 
 X = np.random.default_rng(0).integers(0, 255, (60, 12)).astype(np.float32)
 Y = np.arange(60) % 3
@@ -103,7 +104,7 @@ def test_rows_on_disk_are_each_visited_once_with_a_sorted_files_classes_mixed():
     np.save("x.npy", np.arange(20_000, dtype=np.float32)[:, None].repeat(2, 1))
     np.save("y.npy", np.arange(20_000) // 2000)
     split = read("x.npy", label="y.npy", memory_map=True, standardize=False).train
-    batches = list(Batches(split, torch.device("cpu"), most_rows=200, epoch=lambda: 0))
+    batches = list(Batches(split, 10, torch.device("cpu"), None, Cutting(200), Orders(seed=0)))
     visited = torch.cat([batch.x[:, 0] for batch in batches]).long()
     assert torch.equal(visited.sort().values, split.source_rows)
-    assert all(len(batch.y.unique()) == 10 for batch in batches)
+    assert all(len(batch.targets.unique()) == 10 for batch in batches)

@@ -133,7 +133,7 @@ def test_dict_class_weights_go_by_label():
     by_class = PerceptronClassifier(class_weight={"z": 4}).fit(X, labels)
     by_row = PerceptronClassifier().fit(X, labels, np.where(labels == "z", 4, 1))
     assert_allclose(by_class.coef_, by_row.coef_, rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match="names {'b'}"):
+    with pytest.raises(ValueError, match="class_weight names"):
         PerceptronClassifier(class_weight={"b": 4}).fit(X, labels)
 
 

@@ -91,6 +91,7 @@ def test_standardised_rows_equal_the_reference(device, problem, limits, is_spars
         on_device = replace(rule, standardizer=standardizer.to(torch.device(device)))
         actual = train(*job, on_device, "torch", row_weights, device=device)
     assert_same_bits(actual, train(*job, rule, "reference", row_weights))
+    assert_same_bits(actual, train(*job, rule, "auto", row_weights))  # The CPU kernel's own way.
 
 
 @pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (70, "joint")])

@@ -92,7 +92,7 @@ def test_bad_input_changes_nothing():
 @pytest.mark.parametrize("memory", [500, "auto"])
 def test_it_can_forget(memory):
     x, y = activations(6000)
-    later = x[:2000].flip(1), y[:2000]
+    later = 2 * x[:3000], (y[:3000] + 1) % 6
     forgetful, faithful = (
         streamed(*later, streamed(x, y, Probe(24, 6, memory=m))) for m in (memory, None)
     )
@@ -191,3 +191,12 @@ def test_layers_are_probed_from_one_pass_an_epoch_heeding_the_mask(pool, labels)
     )
     assert found == {"embedding": 1, "dropout": 1}
     assert model.calls == 2 * 3 + 1 and model.training and model.dropout.training
+
+
+@pytest.mark.parametrize("batch", [4, 200])
+def test_a_feature_that_falls_silent_can_return(batch):
+    x, y = activations(400 * batch)
+    x = (x - x.mean(dim=0)).relu()
+    quiet = x.clone()
+    quiet[300:, 0] = 0
+    assert accuracy(streamed(quiet, y, Probe(24, 6, memory=500), batch), x, y) > 0.9

@@ -35,7 +35,7 @@ contenders:
   - name: searched
     model: {kind: sigmoid, weight_decay: 0.01}
     max_epochs: 3
-    lr_grid: [1e-9, 0.1, 1e30]
+    lr_grid: [150, 0.1, 1e30]
 """
 
 

@@ -186,6 +186,6 @@ def test_a_logger_writes_inside_the_runs_folder(cli):
 
 def test_accumulated_gradients_and_max_steps(cli):
     line = "train --config sigmoid --data.source iris --trainer.accumulate_grad_batches 2"
-    cli(f"{line} --trainer.max_steps 100 --output run")
-    assert torch.load("run/checkpoint.ckpt")["global_step"] == 100
+    cli(f"{line} --trainer.max_steps 50 --output run")
+    assert torch.load("run/checkpoint.ckpt")["global_step"] == 50
     assert metrics("run")["train_accuracy"] > 0.8

@@ -74,7 +74,7 @@ class Evidence:
         usual = float(sizes.flatten().sort().values[len(sizes) * 3 // 4]) or float(sizes.max())
         if usual == 0:
             return 1.0
-        scores = scores / (sizes / 8).clamp(min=usual)  # One wild row must not outvote the rest.
+        scores = scores / (sizes / 4).clamp(min=usual)  # One wild row must not outvote the rest.
         weights = self.weights / self.weights.sum()
         # As if one more row had a random class, or rows that are all right would mean certainty.
         true_score = (scores.gather(1, self.classes[:, None])[:, 0] * weights).sum()

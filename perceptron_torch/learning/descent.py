@@ -14,7 +14,7 @@ from perceptron_torch.functional import bipolar_sigmoid, row_errors
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Standardizer
-from perceptron_torch.layers import Layer
+from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning import rates
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.orders import Orders
@@ -55,6 +55,7 @@ class SGDLearner(Learner):
         self.optimizer: torch.optim.SGD | None = None
         self.fixed_lr: float | None = None  # In place of the automatic rate.
         self._longest_batch = 1
+        self._gradient_limit: float | None = None
         self._momenta: list[Tensor] = []  # Kept here while there is no optimizer.
         self._is_start_given = False
         self._progress = self._progress_per_row = 0.0
@@ -66,11 +67,7 @@ class SGDLearner(Learner):
     @property
     def lr(self) -> float:
         """The highest rate of the schedule."""
-        if given := self.settings.lr or self.fixed_lr:
-            return given
-        lengths, step_rows = self.profile.lengths, self.settings.batch_size or self._longest_batch
-        length = lengths.typical if lengths else self.network.in_features
-        return rates.automatic_lr(self.network, length, step_rows * self.ranks.count)
+        return self._step_sizes().lr
 
     def parameters(self) -> list[Tensor]:
         return list(self.network.parameters())
@@ -109,7 +106,8 @@ class SGDLearner(Learner):
         optimizer, size = self.optimizer or self.new_optimizer(), self.settings.batch_size
         self._longest_batch = max(self._longest_batch, len(batch))
         for part in self._parts(batch, size or max(1, len(batch))):
-            lr, is_cycling = self.lr, self.settings.schedule == "one_cycle"
+            lr, self._gradient_limit = self._step_sizes()
+            is_cycling = self.settings.schedule == "one_cycle"
             group = optimizer.param_groups[0]
             # Summed where the losses are, so that no step waits for a GPU.
             total = self._epoch_measure = self.profile.like.new_zeros(()) + self._epoch_measure
@@ -135,9 +133,7 @@ class SGDLearner(Learner):
 
     def clip_gradients(self) -> None:
         limit = self.settings.max_grad_norm
-        if isinstance(limit, str):
-            is_lr_automatic = not (self.settings.lr or self.fixed_lr)
-            limit = rates.automatic_gradient_limit(self.network, is_lr_automatic)
+        limit = self._gradient_limit if isinstance(limit, str) else limit
         if limit is not None and self.optimizer is not None:
             nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], limit)
 
@@ -159,6 +155,15 @@ class SGDLearner(Learner):
 
     def is_same_kind(self, state: dict[str, Any]) -> bool:
         return "parameters.0" in state
+
+    def _step_sizes(self) -> rates.Steps:
+        network, profile = self.network, self.profile
+        if given := self.settings.lr or self.fixed_lr:
+            is_mlp = isinstance(network, MultiLayerPerceptron)
+            return rates.Steps(given, rates.MLP_GRADIENT_LIMIT if is_mlp else None)
+        length = profile.lengths.typical if profile.lengths else network.in_features
+        step_rows = (self.settings.batch_size or self._longest_batch) * self.ranks.count
+        return rates.automatic_steps(network, length, step_rows, profile.weight_spread)
 
     def _take_step(self, loss: Tensor) -> bool:
         assert self.optimizer is not None

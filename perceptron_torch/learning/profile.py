@@ -21,7 +21,17 @@ from perceptron_torch.learning.survey import Survey, classes_of, take_survey
 
 # A stream's first rows are all measured. After those, small batches are measured now and then.
 _FIRST_ROWS, _MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED = 2048, 1024, 16
-_PLAIN_STATE = "standardizes", "measures_rows", "is_surveyed", "rows", "measured", "skipped"
+_LATEST_ROWS = 192  # Features that are being learned shift within a few batches.
+_PLAIN_STATE = (
+    "standardizes",
+    "measures_rows",
+    "is_surveyed",
+    "rows",
+    "measured",
+    "skipped",
+    "mean_row_weight",
+    "weight_spread",
+)
 
 
 @dataclass
@@ -32,13 +42,14 @@ class Profile:
     measures_rows: bool  # False if the settings leave nothing to the features.
     centres: bool  # Only units with a bias can.
     most_values: float = math.inf  # See `Statistics.standardizer`.
-    memory: float = math.inf  # A stream's statistics follow about this many of its latest rows.
+    follows_change: bool = False  # A stream's statistics are then those of its latest rows.
 
     is_surveyed: bool = False
     rows: int = 0
     measured: int = 0
     skipped: int = 0
     mean_row_weight: float = 1.0  # Class weights included.
+    weight_spread: float = 1.0  # The mean squared row weight, once their mean is 1.
     class_shares: Tensor | None = None
     lengths: Lengths | None = None
     statistics: Statistics | None = None
@@ -59,7 +70,7 @@ class Profile:
         self.rows += 0 if self.is_surveyed else count
         self.skipped += count
         # Sparse rows keep bringing new features, and the next batch may hold a rare class.
-        never_skips = self.class_shares is not None or self.keeps_zeros
+        never_skips = self.follows_change or self.class_shares is not None or self.keeps_zeros
         limit = min(_MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED * count)
         return never_skips or self.measured < _FIRST_ROWS or self.skipped >= limit
 
@@ -96,7 +107,7 @@ class Profile:
         return self.statistics is not None and self.statistics.is_mostly_zeros
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in (*_PLAIN_STATE, "mean_row_weight")}
+        state = {name: getattr(self, name) for name in _PLAIN_STATE}
         state |= {} if self.class_shares is None else {"class_shares": self.class_shares}
         state |= prefixed("lengths", vars(self.lengths) if self.lengths else {})
         return state | prefixed(
@@ -105,7 +116,7 @@ class Profile:
 
     def load_state_dict(self, state: dict[str, Any], like: Tensor) -> None:
         self.like = empty_like_weights(like)
-        for name in (*_PLAIN_STATE, "mean_row_weight"):
+        for name in _PLAIN_STATE:
             setattr(self, name, state[name])
         self.class_shares = state.get("class_shares")
         lengths, statistics = under("lengths", state), under("statistics", state)
@@ -117,21 +128,26 @@ class Profile:
         return take_survey(batches, 0 if class_weight is None else max(2, self.units))
 
     def _absorb(self, survey: Survey, batches: Iterable[Batch], class_weight: Any) -> None:
-        # Of the latest `memory` rows, only some were measured.
-        remembered = self.memory * survey.rows / max(survey.rows, self.skipped)
-        total = min(self.measured, max(remembered, _FIRST_ROWS / 4)) + survey.rows
+        total = survey.rows + (
+            min(self.measured, _LATEST_ROWS) if self.follows_change else self.measured
+        )
         share = share_of_latest(survey.rows, total)
         if self.measures_rows:
             self._measure_features(survey.sample.x, batches, share)
         self.measured += survey.rows
 
         mean_weight = survey.total_weight / survey.rows
+        spread = survey.total_squared_weight / survey.rows / mean_weight**2
         if class_weight is not None:
             shares = torch.from_numpy(survey.class_totals / survey.total_weight)
             shares = shares.to(self.like.dtype).to(self.like.device)
             earlier = shares if self.class_shares is None else self.class_shares
             self.class_shares = earlier.lerp(shares, share)
-            mean_weight *= float((shares * self._class_weights(class_weight)).sum())
+            weights = self._class_weights(class_weight)
+            mean_class_weight = float((shares * weights).sum())
+            mean_weight *= mean_class_weight
+            spread *= float((shares * weights.square()).sum()) / mean_class_weight**2
+        self.weight_spread += share * (spread - self.weight_spread)
         self.mean_row_weight += share * (mean_weight - self.mean_row_weight)
 
     def _measure_features(self, sample: Tensor, batches: Iterable[Batch], share: float) -> None:
@@ -183,6 +199,7 @@ def _pooled(one: Profile, other: Profile) -> Profile:
     share = other.measured / (one.measured + other.measured)
     pooled = replace(one, measured=one.measured + other.measured)
     pooled.mean_row_weight += share * (other.mean_row_weight - one.mean_row_weight)
+    pooled.weight_spread += share * (other.weight_spread - one.weight_spread)
     if one.class_shares is not None and other.class_shares is not None:
         pooled.class_shares = one.class_shares.lerp(other.class_shares, share)
     if one.lengths and other.lengths:

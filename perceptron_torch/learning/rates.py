@@ -1,6 +1,7 @@
 """SGD's step sizes and step counts, where the user gives none."""
 
 import math
+from typing import NamedTuple
 
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning.starts import is_deep
@@ -8,9 +9,10 @@ from perceptron_torch.learning.starts import is_deep
 _FEWEST_STEPS, _ROWS_THAT_SUFFICE = 400, 3_000_000
 _WARM_UP = 0.2
 # One long step can saturate a network's outputs for good, most of all with many classes.
-_MLP_GRADIENT_LIMIT = 0.3
+MLP_GRADIENT_LIMIT = 0.3
 _MLP_LR = {"relu": 0.2, "sigmoid": 0.3}  # A sigmoid passes on less of the gradient.
-_LINEAR_STEP, _HIGHEST_LINEAR_LR = 0.12, 0.2
+_LINEAR_STEP, _LINEAR_LIMIT, _HIGHEST_LINEAR_LR = 0.12, 0.65, 0.2
+_CLASSES_WITHOUT_BOOST, _MOST_EASING = 25, 64
 
 
 def automatic_epochs(layer: Layer, count: int, batch_size: int) -> int:
@@ -20,26 +22,29 @@ def automatic_epochs(layer: Layer, count: int, batch_size: int) -> int:
     return max(for_steps, 3, min(usual, math.ceil(_ROWS_THAT_SUFFICE / count)))
 
 
-def automatic_lr(layer: Layer, row_length: float, step_rows: int) -> float:
-    """`row_length` is a typical row's ‖x‖², and `step_rows` are the rows in a step."""
+class Steps(NamedTuple):
+    lr: float
+    gradient_limit: float | None
+
+
+def automatic_steps(layer: Layer, row_length: float, step_rows: int, weight_spread: float) -> Steps:
+    """`row_length` is a typical row's ‖x‖², and `step_rows` are the rows in a step.
+
+    The rate times the limit is the longest step. The rate is raised and the limit lowered alike
+    by the number of classes, since an output that starts at 1/K has a gradient of about 1/K.
+    Unequal row weights do the opposite, or the limit would cut heavy rows down to light ones.
+    """
+    boost = max(1.0, layer.out_features / _CLASSES_WITHOUT_BOOST)
     if isinstance(layer, MultiLayerPerceptron) and is_deep(layer):
         # Hundreds of output units have a longer way to go together, so their steps are longer.
         reach = max(1.0, layer.out_features / 100) ** 0.3
-        return _MLP_LR[layer.activation] * reach * _boost(layer)
+        boost /= min(weight_spread**2, _MOST_EASING)
+        return Steps(_MLP_LR[layer.activation] * reach * boost, MLP_GRADIENT_LIMIT / boost)
     # The loss is a mean, so this lets each row move its own score by a fixed share.
-    return min(_HIGHEST_LINEAR_LR, _LINEAR_STEP * step_rows / (1 + row_length))
-
-
-def automatic_gradient_limit(layer: Layer, is_lr_automatic: bool) -> float | None:
-    if not is_deep(layer):
-        return None
-    return _MLP_GRADIENT_LIMIT / (_boost(layer) if is_lr_automatic else 1)
-
-
-def _boost(layer: Layer) -> float:
-    """An output that starts at 1/K has a gradient of about 1/K, so with many classes the rate is
-    raised. The gradient limit is lowered as much, which leaves the longest step as it was."""
-    return max(1.0, layer.out_features / 25)
+    lr = min(_HIGHEST_LINEAR_LR, _LINEAR_STEP * step_rows / (1 + row_length))
+    if boost == 1:
+        return Steps(lr, None)
+    return Steps(lr * boost, _LINEAR_LIMIT * ((1 + row_length) / step_rows) ** 0.5 / boost)
 
 
 def one_cycle(lr: float, progress: float) -> float:

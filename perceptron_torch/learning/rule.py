@@ -116,8 +116,8 @@ class RuleLearner(Learner):
         return updates
 
     def forget(self, memory: float) -> None:
-        """Let the average and the statistics stand for no more than the latest `memory` rows."""
-        weights, self.profile.memory = self.weights, memory
+        """Let the average stand for the latest `memory` rows, and the statistics keep up."""
+        weights, self.profile.follows_change = self.weights, True
         if weights.seen > 1.125 * memory:  # Not after each batch, since it touches all weights.
             remembered = math.ceil(memory)
             for lag in weights.lags():

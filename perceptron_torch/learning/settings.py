@@ -100,7 +100,8 @@ class SGDSettings(CommonSettings):
         weight_decay: SGD: the L2 penalty.
         schedule: SGD: the rate is constant, or rises and falls to 0 over all epochs (one_cycle).
             With auto it is one cycle, except in a module or partial_fit, which may be run again.
-        max_grad_norm: SGD: longer gradients are shortened to this. With auto, an MLP's only.
+        max_grad_norm: SGD: longer gradients are shortened to this. With auto, an MLP's are,
+            and those of sigmoid units with many classes.
     """
 
     batch_size: int | None = None

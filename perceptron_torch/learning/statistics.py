@@ -63,10 +63,12 @@ class Statistics:
         """The statistics of a mixture in which `later` makes up `share` of the rows."""
         within = torch.hypot(self.deviation * (1 - share) ** 0.5, later.deviation * share**0.5)
         between = (later.mean - self.mean) * (share * (1 - share)) ** 0.5
+        # A feature that has fallen silent keeps its deviation, or it would return as a giant.
+        is_silent = (later.deviation == 0) & ((later.mean - self.mean).abs() < self.deviation / 8)
         return replace(
             self,
             mean=self.mean.lerp(later.mean, share),
-            deviation=torch.hypot(within, between),
+            deviation=torch.where(is_silent, self.deviation, torch.hypot(within, between)),
             frequency=self.frequency.lerp(later.frequency, share),
             log_size=self.log_size.lerp(later.log_size, share),
         )

@@ -19,11 +19,12 @@ class Survey:
     sample: Batch  # Rows from all over the data; all of them, if there are few.
     class_totals: np.ndarray  # The summed row weights of each class. Empty unless asked for.
     total_weight: float
+    total_squared_weight: float
 
 
 def take_survey(batches: Iterable[Batch], classes: int = 0) -> Survey:
     """With `classes`, also sums the row weights of each class."""
-    count, total_weight, class_totals = 0, 0.0, np.zeros(classes)
+    count, total_weight, total_squared, class_totals = 0, 0.0, 0.0, np.zeros(classes)
     parts: list[Batch] = []
     keys: list[np.ndarray] = []
     for batch in filter(len, batches):
@@ -41,7 +42,9 @@ def take_survey(batches: Iterable[Batch], classes: int = 0) -> Survey:
             keys.append(batch_keys[chosen])
 
         weights = None if batch.row_weights is None else _visited(batch, batch.row_weights)
-        total_weight += len(batch) if weights is None else weights.sum(dtype=np.float64)
+        weights = None if weights is None else weights.astype(np.float64, copy=False)
+        total_weight += len(batch) if weights is None else weights.sum()
+        total_squared += len(batch) if weights is None else np.einsum("i,i", weights, weights)
         if classes:
             class_totals += np.bincount(_visited(batch, classes_of(batch)), weights, classes)
     if count == 0:
@@ -51,7 +54,7 @@ def take_survey(batches: Iterable[Batch], classes: int = 0) -> Survey:
     if len(parts) > 1:  # Early batches gave more than their share.
         chosen = np.flatnonzero(np.concatenate(keys) <= highest_key)
         sample = Batch.joined(parts).gathered(torch.from_numpy(chosen))
-    return Survey(count, sample, class_totals, float(total_weight))
+    return Survey(count, sample, class_totals, float(total_weight), float(total_squared))
 
 
 def classes_of(batch: Batch) -> torch.Tensor:

@@ -17,7 +17,7 @@ from perceptron_torch.learning.rule import RuleLearner
 from perceptron_torch.learning.settings import RuleSettings, require_count
 from perceptron_torch.learning.states import as_tensors, from_tensors, moved
 
-KNOB = dict(share=0.1, least=1024)
+_AUTOMATIC_SHARE, _LEAST_MEMORY = 0.2, 1024
 
 
 class Probe(nn.Module):
@@ -29,8 +29,8 @@ class Probe(nn.Module):
     Args:
         in_features: the length of a row of features.
         classes: their number. Targets are class indices, or -100 for a row to skip.
-        memory: about how many of the latest rows count. Set it, or "auto", while the features
-            are still changing. `None` never forgets.
+        memory: about how many of the latest rows count. Set it while the features are still
+            changing; "auto" is a fifth of the rows so far. `None` never forgets.
         across_ranks: in a distributed job, learn from all ranks' rows, so that all have the same
             probe. Every rank must then call `update` equally often.
 
@@ -90,7 +90,7 @@ class Probe(nn.Module):
             rows.require_finite(batch.x, among=batch.order)
             self._kept = None
             if self.memory == "auto":
-                learner.forget(max(KNOB["least"], KNOB["share"] * learner.rows_learned))
+                learner.forget(max(_LEAST_MEMORY, _AUTOMATIC_SHARE * learner.rows_learned))
             elif self.memory is not None:
                 learner.forget(self.memory)
             return learner.learn(batch)

@@ -80,6 +80,7 @@ class RunCheckpoint(Checkpoint):
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
+        is_last |= 0 <= trainer.max_steps <= trainer.global_step
         began = time.perf_counter()
         if not trainer.strategy.broadcast(is_last or began >= self._due):
             return

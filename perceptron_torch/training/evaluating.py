@@ -158,4 +158,9 @@ class EvaluatingModule(LightningModule):
             self.quality[stage + suffix] = quality
             if loader == 0:
                 self.quality[stage] = quality
-            self.log(f"{stage}_macro_f1{suffix}", quality.macro_f1, sync_dist=True)
+            self.log(
+                f"{stage}_macro_f1{suffix}",
+                quality.macro_f1,
+                sync_dist=True,
+                add_dataloader_idx=False,
+            )

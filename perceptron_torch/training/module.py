@@ -1,5 +1,6 @@
 """One LightningModule for the rule and for gradient training. The learners do the training."""
 
+import inspect
 import math
 import time
 import warnings
@@ -78,7 +79,10 @@ class PerceptronModule(EvaluatingModule):
         if layer is not None:
             self._adopt(layer)
         hyperparameters = {"method": self.method, "mix_every": mix_every} | vars(self.settings)
-        self.save_hyperparameters(hyperparameters, ignore=["layer", "encoder"])
+        # Given no frame, Lightning makes a reference cycle that keeps our callers' rows alive.
+        self.save_hyperparameters(
+            hyperparameters, ignore=["layer", "encoder"], frame=inspect.currentframe()
+        )
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
