@@ -1,8 +1,7 @@
 """The perceptron rule as a torch optimizer."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import torch
@@ -115,10 +114,15 @@ class PerceptronRule(Optimizer):
                     batch, weights.weight.dtype
                 )
                 margin, changes["margin"] = running.for_unit_lr(features), vars(running)
-            columns = weights.columns_within_reach(batch.x) if not is_mixing else slice(None)
-            with _restored_on_error(weights, columns):
+            undo = _undo_for(
+                weights, slice(None) if is_mixing else weights.columns_within_reach(batch.x)
+            )
+            try:
                 updated = kernels.run(batch, weights, self._rule(margin), group["backend"])
                 mix()
+            except BaseException:
+                undo()
+                raise
         self._keep(weights, changes)
         return rows.count_true(updated)
 
@@ -200,17 +204,16 @@ def _lasting_copy(tensor: Tensor) -> Tensor:
         return tensor.detach().clone()
 
 
-@contextmanager
-def _restored_on_error(weights: Weights, columns: slice | Tensor) -> Iterator[None]:
-    """Undo training that fails or is interrupted. Only these `columns` can have changed."""
-    tensors = list(weights.named().values())
+def _undo_for(weights: Weights, columns: slice | Tensor) -> Callable[[], None]:
+    """A function that puts the weights back as they are now. Only these `columns` may change."""
+    tensors = weights.last() + weights.lags()
     is_partial = [isinstance(columns, Tensor) and tensor.dim() == 2 for tensor in tensors]
     saved = [
         t[:, columns] if part else t.clone() for t, part in zip(tensors, is_partial, strict=True)
     ]
-    try:
-        yield
-    except BaseException:
+
+    def undo() -> None:
         for tensor, part, values in zip(tensors, is_partial, saved, strict=True):
             tensor[(slice(None), columns) if part else ...] = values
-        raise
+
+    return undo

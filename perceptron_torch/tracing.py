@@ -1,5 +1,6 @@
 """The rule worked out as on paper, with a line for each row."""
 
+import copy
 import html
 from itertools import islice
 from typing import Any
@@ -56,7 +57,7 @@ def trace(
     """
     require_count("epochs", epochs)
     settings = RuleSettings(lr=lr, margin=margin, multiclass=multiclass, standardize=False)
-    learner = RuleLearner([parameter.cpu() for parameter in layer.parameters()], settings)
+    learner = RuleLearner.from_layer(copy.deepcopy(layer).cpu(), settings)
     batch = Batch.checked(x, y, features=layer.in_features, units=layer.out_features)
     limit = most_visits(layer.in_features, layer.out_features)
     visits = replay(learner, batch.to(learner.weights.weight.device), FILE_ORDER, epochs)

@@ -5,20 +5,22 @@ from importlib import import_module
 from pathlib import Path
 
 from benchmarks.measuring import Bench
-from perceptron_torch.training.fitting import quiet_lightning
 
 from perceptron_torch.output import files
 from perceptron_torch.report.environment import environment
+from perceptron_torch.training.trainers import quiet_lightning
 
 SUITES = {
+    "accuracy": "accuracy",
+    "pixels": "accuracy",
+    "text": "accuracy",
     "fit": "rule",
     "variants": "rule",
     "peers": "rule",
     "interfaces": "interfaces",
+    "steps": "interfaces",
     "sgd": "interfaces",
     "cold": "interfaces",
-    "real": "real_data",
-    "defaults": "real_data",
     "csv": "large_files",
     "disk": "large_files",
     "calls": "calls",
@@ -34,7 +36,7 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="for the gpu suite")
     parser.add_argument("--fashion", type=Path, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument(
-        "--data", type=Path, help="a folder with sonar.csv, a9a and other real sets"
+        "--data", type=Path, help="a folder of tables, .npz embeddings and banking77"
     )
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()

@@ -20,7 +20,7 @@ from sklearn import linear_model
 from perceptron_torch import Perceptron, PerceptronRule, kernels
 from perceptron_torch.inputs import rows
 from perceptron_torch.kernels.cpu import backend as cpu
-from perceptron_torch.kernels.cpu import team
+from perceptron_torch.kernels.cpu import gathering, team
 from perceptron_torch.kernels.cpu.compiling import compiled
 from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 
@@ -188,3 +188,15 @@ def test_trouble_with_the_cache_only_costs_a_compilation(trouble, tmp_path):
 
 def _double(number):
     return 2 * number
+
+
+@pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (3, "multilabel")])
+def test_rows_gathered_ahead(units, mode):
+    problem = Problem(300, 9, units, mode, weighted=True)
+    watched = mock.Mock(wraps=gathering.gathered_ahead)
+    limits = {"UNCACHED_BYTES": 0, "BUFFER_BYTES": 1000, "gathered_ahead": watched}
+    with threads(2), mock.patch.multiple(gathering, **limits):
+        assert_same_bits(problem.train(), problem.train(backend="reference"))
+        with pytest.raises(ValueError, match="row 35 contains NaN"):
+            problem.train(prepare=lambda x: x.index_fill(0, torch.tensor(35), torch.nan))
+    assert watched.call_count == 3

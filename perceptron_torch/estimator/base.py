@@ -72,7 +72,8 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         if start:
             learner.start_from(start)
         epochs = self.max_iter or draft._automatic_epochs(learner, len(batch))
-        draft._store(learner, learner.fit(batch, epochs, draft._orders()))
+        with learner.threads():
+            draft._store(learner, learner.fit(batch, epochs, draft._orders()))
         if not learner.beats_guessing():
             warnings.warn(NO_BETTER_THAN_GUESSING, ConvergenceWarning, stacklevel=2)
         self.__dict__ = draft.__dict__
@@ -99,7 +100,8 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         # Weights set by hand, or trained under settings that no longer hold, are a new start.
         if current and not learner.has_given(current):
             learner.start_from(current)
-        measures = learner.fit_more(batch, draft._orders())
+        with learner.threads():
+            measures = learner.fit_more(batch, draft._orders())
         if measures or is_first:
             draft._store(learner, measures)
             self.__dict__ = draft.__dict__

@@ -112,9 +112,8 @@ class PerceptronClassifier(_Linear, RuleSettings):
     def _learner_for(self, like: Tensor, features: int, count: int, is_whole_run: bool) -> Learner:
         require_model_size(len(self.classes_), features)
         units = unit_count(len(self.classes_))
-        shapes = [(units, features), (units,)] if self.fit_intercept else [(units, features)]
         settings = replace(RuleSettings.taken_from(self), class_weight=self._indexed_class_weight())
-        return RuleLearner([rows.zeros(shape, like) for shape in shapes], settings)
+        return RuleLearner.from_zeros(units, features, self.fit_intercept, like, settings)
 
     def _automatic_epochs(self, learner: Learner, count: int) -> int:
         return MAX_EPOCHS

@@ -53,9 +53,9 @@ class Batch:
 
         targets = rows.as_rows(targets)
         kind = kind_of(targets, (*leading, units))
-        targets, present = _usable_targets(targets.reshape(count, -1), kind, units)
+        targets, present = _usable_targets(targets, kind, count, units)
         order = None if order is None else _checked_order(order, count)
-        batch = cls(x, targets.to(x.device).contiguous(), kind, order=order)
+        batch = cls(x, rows.send(targets, x.device).contiguous(), kind, order=order)
         batch = batch if present is None else batch.only(present)
         if row_weights is None:
             return batch
@@ -149,11 +149,14 @@ def _checked_rows(inputs: Any, features: int) -> Tensor:
     return x
 
 
-def _usable_targets(targets: Tensor, kind: TargetKind, units: int) -> tuple[Tensor, Tensor | None]:
-    """`targets` (rows, -1) checked, and which rows have one; `None` if all do."""
-    is_index = targets.dtype in (torch.int32, torch.int64)
+def _usable_targets(
+    targets: Tensor, kind: TargetKind, count: int, units: int
+) -> tuple[Tensor, Tensor | None]:
+    """The targets checked, and which rows have one; `None` if all do."""
+    is_index = targets.dim() == 1 and targets.dtype in (torch.int32, torch.int64)
     if kind is TargetKind.CLASSES and is_index and rows.all_within(targets, units):
-        return targets.view(-1).to(torch.int32), None  # The usual case, in one pass.
+        return targets.int(), None  # The usual case, in one pass.
+    targets = targets.reshape(count, -1)
     present = None
     if targets.is_signed() and (ignored := (targets == IGNORED).all(dim=1)).any():
         targets, present = targets.masked_fill(ignored[:, None], 1), ~ignored

@@ -1,5 +1,6 @@
 """Feature rows, dense or sparse CSR, behind the same few operations."""
 
+import math
 import warnings
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,11 +15,13 @@ from torch import Tensor
 SLAB_BYTES = 32 << 20
 """Whatever has to be copied or converted is taken in pieces of about this size."""
 
+_HUGE_PAGE_BYTES = 4 << 20
+
 
 def as_rows(x: Any) -> Tensor:
     """A tensor, NumPy array or SciPy sparse matrix as a tensor, sharing memory where it can."""
     if isinstance(x, Tensor):
-        x = x.detach()
+        x = x.detach() if x.requires_grad else x
         if x.layout == torch.strided:
             return x
         with _quiet_torch():
@@ -63,10 +66,23 @@ def numbered(start: int, stop: int, device: torch.device) -> Tensor:
 
 
 def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Contiguous zeros. NumPy's take no memory until they are written, and get huge pages."""
-    if like.is_cpu and like.dtype in (torch.float32, torch.float64):
-        return torch.from_numpy(np.zeros(shape, f"f{like.element_size()}"))
-    return like.new_zeros(shape)
+    """Contiguous zeros that start at a cache line, which the CPU kernel reads fastest."""
+    size = math.prod(shape) * like.element_size()
+    if not like.is_cpu or size < _HUGE_PAGE_BYTES:
+        return like.new_zeros(shape)
+    # NumPy's take no memory until they are written, and get huge pages.
+    room = torch.from_numpy(np.zeros(size + 64, np.uint8))
+    return (
+        torch.from_numpy(room.numpy()[-room.data_ptr() % 64 :][:size]).view(like.dtype).view(*shape)
+    )
+
+
+def copy(tensor: Tensor) -> Tensor:
+    """`tensor.clone()`. A large copy by NumPy gets huge pages, and so takes a third of the time."""
+    is_large = tensor.numel() * tensor.element_size() >= _HUGE_PAGE_BYTES
+    if is_large and tensor.is_cpu and tensor.dtype != torch.bfloat16:
+        return torch.from_numpy(tensor.detach().numpy().copy("K"))
+    return tensor.detach().clone()
 
 
 def count_true(values: Tensor) -> int:
@@ -153,6 +169,8 @@ def columns(x: Tensor, features: Tensor) -> Tensor:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. From pinned memory a GPU fetches it while the host goes on."""
+    if tensor.device == device:
+        return tensor
     if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse_csr:
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
@@ -194,7 +212,7 @@ def require_finite(
     `among` are the numbers of the rows to look at, if not all.
     """
     values = x.values() if x.is_sparse_csr else x
-    if not values.is_floating_point() or values.sum().isfinite():  # One pass, no copy.
+    if not values.is_floating_point() or math.isfinite(values.sum()):  # One pass, no copy.
         return
     values = values.reshape(-1, 1 if x.is_sparse_csr else x.shape[-1])
     counts = torch.full(x.shape[:-1], among is None, device=x.device).flatten()
@@ -226,7 +244,7 @@ def require_valid_sparse(x: Tensor) -> None:
 
 
 def all_within(indices: Tensor, count: int) -> bool:
-    if len(indices) == 0:
+    if indices.shape[0] == 0:
         return True
     if indices.is_cpu:  # One pass: read as unsigned, a negative index is a huge one.
         return int(indices.numpy().view(f"u{indices.element_size()}").max()) < count

@@ -4,10 +4,10 @@ Small jobs on the CPU use NumPy: a torch call would leave its threads spinning o
 the kernel is about to need.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,7 +42,7 @@ def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Te
     flags, verdicts = [], []
     for piece, piece_rule in _pieces(batch, rule, working.weight, module):
         updated, finite = module.run(piece, working, piece_rule)
-        working.seen += len(piece)
+        working.seen += updated.shape[0]
         flags.append(updated)
         verdicts.append(finite)
 
@@ -103,8 +103,8 @@ def _pieces(
 
     for part in _parts(len(batch), x, weight, module, in_place, fills_zeros):
         if in_place:
-            order = _order_of(batch, part)
-            yield replace(batch, order=rows.send(order, device).contiguous()), rule
+            order = rows.send(_order_of(batch, part), device).contiguous()
+            yield Batch(x, batch.targets, batch.kind, batch.row_weights, order), rule
             continue
         piece = batch.gathered(part)
         staged = _readable(piece.x.to_dense() if fills_zeros else piece.x, weight, module)
@@ -149,20 +149,15 @@ def _readable(x: Tensor, weight: Tensor, module: Backend) -> Tensor:
 
 def _is_laid_out(weights: Weights, x: Tensor) -> bool:
     """The sparse kernel also takes a weight whose features lie side by side."""
-    return all(
-        tensor.is_contiguous()
-        or (name == "weight" and x.is_sparse_csr and tensor.T.is_contiguous())
-        for name, tensor in weights.named().items()
-    )
+    weight, *others = weights.last() + weights.lags()
+    is_readable = weight.is_contiguous() or (x.is_sparse_csr and weight.T.is_contiguous())
+    return is_readable and all(map(Tensor.is_contiguous, others))
 
 
 def _stayed_finite(weights: Weights, x: Tensor) -> bool:
-    columns = weights.columns_within_reach(x)
-    tensors = list(weights.named().values())
+    columns, tensors = weights.columns_within_reach(x), weights.last() + weights.lags()
     if isinstance(columns, Tensor):
         tensors = [tensor[:, columns] if tensor.dim() == 2 else tensor for tensor in tensors]
-    if not weights.weight.is_cpu:  # `isfinite` on the weights themselves would copy them.
-        extremes = [end for tensor in tensors if tensor.numel() for end in tensor.aminmax()]
-        return not extremes or bool(torch.stack(extremes).isfinite().all())
-    arrays = [tensor.numpy() for tensor in tensors if tensor.numel()]
-    return all(math.isfinite(array.min()) and math.isfinite(array.max()) for array in arrays)
+    if not weights.weight.is_cpu:
+        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+    return all(np.isfinite(tensor.numpy()).all() for tensor in tensors)

@@ -14,7 +14,7 @@ def is_distributed() -> bool:
 
 
 def is_due(steps: int, mix_every: int | None) -> bool:
-    return is_distributed() and mix_every is not None and steps % mix_every == 0
+    return mix_every is not None and steps % mix_every == 0 and is_distributed()
 
 
 def require_interval(mix_every: int | None) -> None:

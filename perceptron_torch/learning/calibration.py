@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 
 _MOST_ROWS, _FEWEST_ROWS, _MOST_SCORES = 512, 32, 1 << 20
@@ -36,48 +37,53 @@ class Evidence:
     """Rows' scores, divided by the size of the weights that gave them, so that they stay usable
     while the weights grow. It holds none of the rows' features."""
 
-    scores: Tensor  # (rows, units); with several labels a row, each score is a row of one unit.
-    classes: Tensor  # (rows,)
-    weights: Tensor  # (rows,)
+    scores: Tensor  # (rows, units)
+    targets: Tensor  # Class indices (rows,), or signs (rows, units).
+    row_weights: Tensor | None = None
 
     @classmethod
     def of(cls, scores: Tensor, batch: Batch) -> Self:
-        classes, weights = batch.classes(), batch.row_weights
-        weights = torch.ones_like(scores[:, 0]) if weights is None else weights.to(scores)
-        if classes is None:
-            weights = weights.repeat_interleave(scores.shape[1])
-            scores, classes = scores.reshape(-1, 1), batch.targets.flatten() > 0
-        return cls(scores, classes.to(scores.device, torch.int64), weights)
+        weights = None if batch.row_weights is None else batch.row_weights.to(scores)
+        return cls(scores, rows.send(batch.targets, scores.device), weights)
 
     def followed_by(self, later: Self) -> Self:
         """The latest rows of the two."""
-        count = evidence_rows(later.scores.shape[1])
-        if len(later.scores) >= count or self.scores.shape[1] != later.scores.shape[1]:
+        room = evidence_rows(later.scores.shape[1]) - later.scores.shape[0]
+        if room <= 0 or self.targets.dim() != later.targets.dim():
             return later
-        pairs = zip(self.tensors().values(), later.tensors().values(), strict=True)
-        return type(self)(*(torch.cat([old[len(new) - count :], new]) for old, new in pairs))
+        is_weighted = self.row_weights is not None or later.row_weights is not None
+        return type(self)(
+            torch.cat([self.scores[-room:], later.scores]),
+            torch.cat([self.targets[-room:], later.targets]),
+            torch.cat([self._weights()[-room:], later._weights()]) if is_weighted else None,
+        )
 
     def tensors(self) -> dict[str, Tensor]:
-        return {"scores": self.scores, "classes": self.classes, "weights": self.weights}
+        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    @property
-    def class_scores(self) -> Tensor:
-        """(rows, classes). One unit's score is the lead of the second class over the first."""
-        scores = self.scores
-        return torch.cat([torch.zeros_like(scores), scores], 1) if scores.shape[1] == 1 else scores
+    def _weights(self) -> Tensor:
+        return torch.ones_like(self.scores[:, 0]) if self.row_weights is None else self.row_weights
+
+    def _as_classes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Scores (cases, classes), true classes and weights. Each sign is a case of two classes."""
+        if self.targets.dim() == 1:
+            return self.scores, self.targets.long(), self._weights()
+        scores = self.scores.reshape(-1, 1)
+        weights = self._weights()[:, None].expand_as(self.scores).flatten()
+        return torch.cat([-scores, scores], 1) / 2, (self.targets.flatten() > 0).long(), weights
 
     @cached_property
     def temperature(self) -> float:
         """The one with the least log loss on these rows."""
-        scores = self.class_scores - self.class_scores.mean(dim=1, keepdim=True)
+        scores, classes, weights = self._as_classes()
+        scores, weights = scores - scores.mean(dim=1, keepdim=True), weights / weights.sum()
         sizes = scores.square().mean(dim=1, keepdim=True).sqrt()
         usual = float(sizes.flatten().sort().values[len(sizes) * 3 // 4]) or float(sizes.max())
         if usual == 0:
             return 1.0
         scores = scores / (sizes / 4).clamp(min=usual)  # One wild row must not outvote the rest.
-        weights = self.weights / self.weights.sum()
         # As if one more row had a random class, or rows that are all right would mean certainty.
-        true_score = (scores.gather(1, self.classes[:, None])[:, 0] * weights).sum()
+        true_score = (scores.gather(1, classes[:, None])[:, 0] * weights).sum()
         true_score *= 1 - 1 / (len(scores) + 1)
 
         # The loss is least where the score that the probabilities expect equals the true class's.
@@ -91,12 +97,19 @@ class Evidence:
 
     def beats_guessing(self) -> bool:
         """Whether the scores do clearly better than always naming the most frequent class."""
-        scores, classes, weights = (t.cpu().numpy() for t in self.tensors().values())
-        predicted = scores[:, 0] > 0 if scores.shape[1] == 1 else scores.argmax(axis=1)
+        scores, targets = self.scores.cpu().numpy(), self.targets.cpu().numpy()
+        weights = (
+            np.ones(len(scores)) if self.row_weights is None else self.row_weights.cpu().numpy()
+        )
         weights = weights / weights.sum()
-        errors = weights[predicted != classes].sum()
-        guessing = max(0.0, 1 - np.bincount(classes, weights).max())
-        chance = 2 * math.sqrt(guessing * (1 - guessing) / len(classes))
+        if targets.ndim == 1:
+            errors = weights[scores.argmax(axis=1) != targets].sum()
+            guessing = max(0.0, 1 - np.bincount(targets, weights).max())
+        else:  # Each unit has a most frequent answer of its own.
+            errors = (weights[:, None] * ((scores > 0) != (targets > 0))).sum() / targets.shape[1]
+            positive = (weights[:, None] * (targets > 0)).sum(axis=0)
+            guessing = max(0.0, np.minimum(positive, 1 - positive).mean())
+        chance = 2 * math.sqrt(guessing * (1 - guessing) / targets.size)
         return errors <= guessing / 2 or errors < guessing - chance
 
 

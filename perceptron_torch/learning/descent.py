@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from itertools import pairwise
 from typing import Any
 
@@ -14,6 +14,7 @@ from perceptron_torch.functional import bipolar_sigmoid, row_errors
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Standardizer
+from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning import rates
 from perceptron_torch.learning.learner import Learner
@@ -123,7 +124,7 @@ class SGDLearner(Learner):
     def learn(self, batch: Batch, take_step: Callable[[Tensor], bool] | None = None) -> None:
         """`take_step` does the backward pass and the step, and says whether to go on."""
         parameters = self.parameters()
-        with torch.inference_mode(False), torch.enable_grad(), self._suitable_threads():
+        with torch.inference_mode(False), torch.enable_grad(), self.threads():
             for loss in self.losses(batch):
                 goes_on = (take_step or self._take_step)(loss)
                 for parameter in parameters:
@@ -255,14 +256,8 @@ class SGDLearner(Learner):
         momenta = (self.optimizer.state[t].get("momentum_buffer") for t in self.parameters())
         return [momentum for momentum in momenta if momentum is not None]
 
-    @contextmanager
-    def _suitable_threads(self) -> Iterator[None]:
+    def threads(self) -> AbstractContextManager[None]:
         """Small steps gain nothing from threads, and on a busy computer lose fifty-fold by them."""
-        threads, size = torch.get_num_threads(), self.settings.batch_size
-        if size is not None:
-            products = size * sum(tensor.numel() for tensor in self.parameters())
-            torch.set_num_threads(max(1, min(threads, products // _PRODUCTS_PER_THREAD)))
-        try:
-            yield
-        finally:
-            torch.set_num_threads(threads)
+        size = self.settings.batch_size
+        products = sum(tensor.numel() for tensor in self.parameters()) * (size or 0)
+        return torch_limited_to(products // _PRODUCTS_PER_THREAD if size else None)

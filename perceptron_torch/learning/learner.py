@@ -3,7 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, replace
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -71,6 +72,10 @@ class Learner(ABC):
     @abstractmethod
     def is_same_kind(self, state: dict[str, Any]) -> bool:
         """Whether it can load this state."""
+
+    @abstractmethod
+    def threads(self) -> AbstractContextManager[None]:
+        """Limits torch's threads to what suits this learner. Run no user's model under it."""
 
     @abstractmethod
     def _scores(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
@@ -145,7 +150,10 @@ class Learner(ABC):
 
     def kept(self) -> list[Tensor]:
         """New tensors with the weights to predict by, for raw rows."""
-        return [tensor.detach().clone() for tensor in self._to_raw(self._kept())]
+        own = [*self.parameters(), *(self.pocket or [])]
+        kept = self._to_raw(self._kept())
+        shared = {tensor.data_ptr() for tensor in own}
+        return [rows.copy(tensor) if tensor.data_ptr() in shared else tensor for tensor in kept]
 
     def has_given(self, parameters: Sequence[Tensor]) -> bool:
         """Whether these are the kept weights, and not something that a user put in their place."""
@@ -159,7 +167,7 @@ class Learner(ABC):
         kept = self._kept()
         weights = sum(tensor.numel() for tensor in kept) / self.profile.units
         rows_per_weight = max(1, self.profile.rows) / weights
-        return Calibration(self.unseen, self.seen, float(self._size_of(kept)), rows_per_weight)
+        return Calibration(self.unseen, self.seen, self._size_of(kept), rows_per_weight)
 
     def beats_guessing(self) -> bool:
         """After `finish`: whether the training rows show that anything was learned."""
@@ -174,7 +182,7 @@ class Learner(ABC):
     def state_dict(self) -> dict[str, Any]:
         """Plain values and tensors, under flat names."""
         state = {"rows_learned": self.rows_learned, "pocket_errors": self.pocket_errors}
-        state |= prefixed("stopping", asdict(self.stopping))
+        state |= prefixed("stopping", vars(self.stopping))
         state |= prefixed("profile", self.profile.state_dict())
         state |= prefixed("pocket", dict(enumerate(self.pocket or [])))
         for name, evidence in ("unseen", self.unseen), ("seen", self.seen):
@@ -257,16 +265,15 @@ class Learner(ABC):
         standardizer = self.profile.standardizer
         return parameters if standardizer is None else standardizer.to_raw(parameters)
 
-    def _size_of(self, parameters: Sequence[Tensor]) -> Tensor:
+    def _size_of(self, parameters: Sequence[Tensor]) -> float:
         """How large the scores are, as far as it depends on the output units' weights."""
-        output_weight = [tensor for tensor in parameters if tensor.dim() == 2][-1].detach()
-        size = torch.linalg.vector_norm(output_weight)
-        return torch.where(size > 0, size, 1)
+        output_weight = [tensor for tensor in parameters if tensor.dim() == 2][-1]
+        return torch.linalg.vector_norm(output_weight.detach()).item() or 1.0
 
     def _evidence(self, chosen: Batch, whole: Batch | None = None) -> Evidence:
         kept = self._kept()
         try:
-            return Evidence.of(self._scores(chosen.x, kept) / self._size_of(kept), chosen)
+            return Evidence.of(self._scores(chosen.x, kept).div_(self._size_of(kept)), chosen)
         except ValueError:
             if whole is not None:  # Name the row by its number in the user's batch.
                 rows.require_finite(whole.x, among=whole.order)

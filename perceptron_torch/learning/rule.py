@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
+from contextlib import AbstractContextManager
+from typing import Any, Self
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from perceptron_torch import kernels
@@ -13,6 +13,8 @@ from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.kernels import Rule, Standardizer, Weights, mixing
+from perceptron_torch.kernels.threads import torch_limited_to
+from perceptron_torch.layers import Layer
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.margins import automatic_margin
 from perceptron_torch.learning.orders import Orders
@@ -30,14 +32,15 @@ _MOST_VALUES = 16
 # The kept weights are reviewed once the epochs since the last review add up to this much.
 _REVIEW_ROWS, _MOST_EPOCHS_FOR_ROWS = 4000, 10
 _REVIEW_PRODUCTS, _MOST_EPOCHS_FOR_PRODUCTS = 2_000_000, 30
-_LEAST_FALL = 0.008
+# With few rows for each weight, the last of the fall is only overfitting.
+_LEAST_FALL, _LEAST_FALL_WITH_MANY_ROWS = 0.008, 0.002
 
 # An epoch of tiny data is quicker than a Python call, so several go into one call.
 _PRODUCTS_PER_CALL, _ROWS_PER_CALL = 1 << 25, 1 << 18
 
 
 class RuleLearner(Learner):
-    """`parameters` are the weight (units, features) and perhaps the bias to start from.
+    """It starts from zeros of the shapes of `parameters`: a weight and perhaps a bias.
 
     Attributes:
         mix_every: with several ranks, the batches between averagings; `None` is once an epoch.
@@ -62,7 +65,25 @@ class RuleLearner(Learner):
         super().__init__(settings, profile)
         self.mix_every: int | None = 1
         self._batches = 0
-        self.start_from(parameters)
+        self._start: list[Tensor] | None = None  # For raw rows.
+        zeros = [rows.zeros(tensor.shape, tensor) for tensor in parameters]
+        self.weights = Weights.of(zeros, averaging=self.keep == "average")
+
+    @classmethod
+    def from_zeros(
+        cls, units: int, features: int, bias: bool, like: Tensor, settings: RuleSettings
+    ) -> Self:
+        shapes = [(units, features), (units,)] if bias else [(units, features)]
+        return cls([like.new_empty(()).expand(shape) for shape in shapes], settings)
+
+    @classmethod
+    def from_layer(cls, layer: Layer, settings: RuleSettings) -> Self:
+        parameters = [parameter.detach() for parameter in layer.parameters()]
+        if sum(parameter.dim() == 2 for parameter in parameters) > 1:
+            raise ValueError("the rule trains one layer's weight; hidden layers need SGD")
+        learner = cls(parameters, settings)
+        learner.start_from(parameters)
+        return learner
 
     @property
     def keep(self) -> str:
@@ -94,13 +115,9 @@ class RuleLearner(Learner):
         return self.weights.last()
 
     def start_from(self, parameters: Sequence[Tensor]) -> None:
-        given = [tensor.detach() for tensor in parameters]
-        is_zero = not any(map(rows.count_true, given))
-        self._start = None if is_zero else [tensor.clone() for tensor in given]
-        if is_zero:
-            own = [rows.zeros(tensor.shape, tensor) for tensor in given]
-        else:
-            own = [t.clone() for t in self._from_raw(given, self.profile.standardizer)]
+        given = [tensor.detach().clone() for tensor in parameters]
+        self._start = given if any(map(rows.count_true, given)) else None
+        own = [tensor.clone() for tensor in self._from_raw(given, self.profile.standardizer)]
         self.weights = Weights.of(own, averaging=self.keep == "average")
         self.pocket, self.pocket_errors = None, math.inf
 
@@ -139,24 +156,32 @@ class RuleLearner(Learner):
         self._start = list(under("start", state).values()) or None
         super().load_state_dict(state)
 
+    def threads(self) -> AbstractContextManager[None]:
+        """Beside the CPU kernel, torch has only small jobs."""
+        uses_kernel = self.profile.like.is_cpu and self.settings.backend == "auto"
+        return torch_limited_to(1 if uses_kernel else None)
+
     def is_same_kind(self, state: dict[str, Any]) -> bool:
         is_averaged = "weights.weight_lag" in state
         return "weights.weight" in state and is_averaged == (self.keep == "average")
 
     def _run(self, batch: Batch) -> Tensor:
-        standardizer, weights = self.profile.standardizer, self.weights
-        if batch.x.is_sparse_csr and weights.weight.is_cpu:
-            stays_sparse = standardizer is None or standardizer.keeps_zeros
-            if stays_sparse and not weights.weight.T.is_contiguous():  # The sparse kernel's layout.
-                weights.weight = torch.from_numpy(np.asfortranarray(weights.weight.numpy()))
-        return kernels.run(batch, weights, self.rule(), self.settings.backend)
+        standardizer, weight = self.profile.standardizer, self.weights.weight
+        stays_sparse = batch.x.is_sparse_csr and (standardizer is None or standardizer.keeps_zeros)
+        if stays_sparse and weight.is_cpu and weight.is_contiguous():
+            # The sparse kernel wants each feature's weights side by side. Zeros need no moving.
+            is_zero = self.weights.seen == 0 and self._start is None
+            self.weights.weight = (
+                weight.view(weight.shape[::-1]) if is_zero else weight.T.contiguous()
+            ).T
+        return kernels.run(batch, self.weights, self.rule(), self.settings.backend)
 
     def _run_epochs(self, batch: Batch, orders: Orders, done: int, limit: int) -> list[float]:
         count = len(batch)
         products = count * rows.row_bytes(batch.x) // 4 * self.profile.units
         most = min(_PRODUCTS_PER_CALL // products, _ROWS_PER_CALL // count, limit - done)
         # Short calls at first, or easy data would be run long past its convergence.
-        epochs = int(min(most, max(1 + most // 6, done), self._epochs_until_decision(count)))
+        epochs = int(min(most, max(1 + most // 4, 4 * done), self._epochs_until_decision(count)))
         if epochs <= 1 or self.stopping.epochs == 0:
             return super()._run_epochs(batch, orders, done, limit)
 
@@ -185,7 +210,9 @@ class RuleLearner(Learner):
         if self._reviews_kept_weights and patience is not None:
             stopping.skip(1)
             if stopping.stale_epochs >= patience:
-                stopping.review(self._soft_error_rate(), _LEAST_FALL)
+                has_many_rows = count > 2 * self.weights.weight.numel()
+                least_fall = _LEAST_FALL_WITH_MANY_ROWS if has_many_rows else _LEAST_FALL
+                stopping.review(self._soft_error_rate(), least_fall)
         else:
             stopping.record(measure / max(1, count), patience)
         if measure == 0:

@@ -137,8 +137,9 @@ class Probe(nn.Module):
         like = like.to(torch.promote_types(like.dtype, torch.float32))
         units = unit_count(self.classes)
         with torch.inference_mode(False):
-            zeros = [rows.zeros((units, self.in_features), like), rows.zeros((units,), like)]
-            self._learner = RuleLearner(zeros, RuleSettings())
+            self._learner = RuleLearner.from_zeros(
+                units, self.in_features, True, like, RuleSettings()
+            )
         self._kept = None
 
     def _from_all_ranks(

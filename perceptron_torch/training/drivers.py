@@ -32,10 +32,7 @@ class RuleDriver:
     network = None
 
     def __init__(self, layer: Layer, settings: LearnerSettings, mix_every: int | None) -> None:
-        parameters = list(layer.parameters())
-        if sum(parameter.dim() == 2 for parameter in parameters) > 1:
-            raise ValueError("the rule trains one layer's weight; hidden layers need method='sgd'")
-        self.learner = RuleLearner(parameters, RuleSettings.taken_from(settings))
+        self.learner = RuleLearner.from_layer(layer, RuleSettings.taken_from(settings))
         self.learner.mix_every = mix_every
 
     def new_optimizer(self, module: LightningModule) -> Optimizer:
@@ -45,7 +42,8 @@ class RuleDriver:
         return StepCounter(module.get_submodule("layer").parameters(), {"lr": self.learner.lr})
 
     def step(self, module: LightningModule, batch: Batch, batch_idx: int) -> None:
-        self.learner.learn(batch)
+        with self.learner.threads():
+            self.learner.learn(batch)
         optimizer: Any = module.optimizers()
         optimizer.step()
 

@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -129,7 +129,7 @@ class PerceptronModule(EvaluatingModule):
 
     def on_train_start(self) -> None:
         began, loader, learner = time.perf_counter(), self.trainer.train_dataloader, self.learner
-        with self._reading_again() as batches:
+        with self._reading_again() as batches, self._learners_threads():
             if isinstance(loader, Batches):
                 learner.survey(loader.in_file_order())
             elif learner.wants_survey and _can_be_read_again(loader):
@@ -238,13 +238,13 @@ class PerceptronModule(EvaluatingModule):
 
     def _close_epoch(self) -> None:
         self._is_in_epoch, learner = False, self.learner
-        with self._starting_over_on_error():
+        with self._starting_over_on_error(), self._learners_threads():
             if learner.keep == "best":
                 with self._reading_again() as batches:
                     measure = learner.end_epoch(batches)
             else:
                 measure = learner.end_epoch()
-        self._publish()
+            self._publish()
         earlier = self.history[-1]["seconds"] if self.history else 0
         times = {
             "epoch": learner.stopping.epochs,
@@ -255,6 +255,9 @@ class PerceptronModule(EvaluatingModule):
     def _publish(self) -> None:
         if self.learner.rows_learned:
             load(self.layer, self.learner.kept())
+
+    def _learners_threads(self) -> AbstractContextManager[None]:
+        return self.learner.threads() if self.encoder is None else nullcontext()
 
     @contextmanager
     def _reading_again(self) -> Iterator[Iterable[Batch]]:

@@ -102,8 +102,8 @@ class ModelJob:
 
     def new_rule_learner(self, device: torch.device) -> RuleLearner:
         """One like the module's, as it is before training."""
-        parameters = list(self._new_layer().to(device).parameters())
-        return RuleLearner(parameters, RuleSettings.taken_from(self.learner_settings))
+        settings = RuleSettings.taken_from(self.learner_settings)
+        return RuleLearner.from_layer(self._new_layer().to(device), settings)
 
     def _plan(self) -> tuple[LearnerSettings, Cutting]:
         trainer, ranks = self.trainer, self.trainer.world_size

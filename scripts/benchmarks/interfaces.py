@@ -1,10 +1,13 @@
 """The same work through each interface, gradient training, and starting up."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,16 +15,24 @@ from typing import Any
 
 import numpy as np
 import torch
-from lightning import LightningModule, Trainer
-from torch.utils.data import DataLoader, TensorDataset
 
 from benchmarks.measuring import Bench, Rows, Seconds, Workload, times
 from benchmarks.rule import HUNDRED, TEN
-from perceptron_torch import Perceptron, PerceptronClassifier, PerceptronRule, load
+from perceptron_torch import (
+    MultiLayerPerceptronClassifier,
+    Perceptron,
+    PerceptronClassifier,
+    PerceptronRule,
+    Probe,
+    SigmoidPerceptronClassifier,
+    load,
+)
 from perceptron_torch.data.dataset import Dataset, load_dataset
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.training import fitting
+from perceptron_torch.kernels.threads import torch_limited_to
+from perceptron_torch.training.one_model import ModelJob, TrainedModel
 from perceptron_torch.training.settings import ModelSettings
+from perceptron_torch.training.trainers import make_trainer
 
 QUIET: dict[str, Any] = {"enable_progress_bar": False, "enable_checkpointing": False}
 
@@ -39,11 +50,9 @@ def as_dataset(bench: Bench, workload: Workload, folder: str) -> Dataset:
     )
 
 
-def train(dataset: Dataset, model: ModelSettings, epochs: int, device: str = "cpu") -> fitting.Fit:
-    trainer = fitting.make_trainer(
-        dataset, model, QUIET | {"max_epochs": epochs, "accelerator": device}
-    )
-    return fitting.prepare(dataset, model, trainer, seed=0)(None)
+def train(dataset: Dataset, model: ModelSettings, epochs: int, device: str = "cpu") -> TrainedModel:
+    trainer = make_trainer(dataset, model, QUIET | {"max_epochs": epochs, "accelerator": device})
+    return ModelJob(dataset, model, trainer, seed=0).run()
 
 
 def interfaces(bench: Bench) -> Rows:
@@ -64,7 +73,7 @@ def _through_each(
 
         def by_optimizer() -> None:
             layer = Perceptron(x.shape[1], len(estimator.coef_))
-            rule = PerceptronRule(layer.parameters(), 0.5, estimator.margin_, average=True)
+            rule = PerceptronRule(layer.parameters(), 0.5, "auto", average=True)
             for _ in range(epochs):
                 rule.step(inputs=x, targets=y, order=torch.randperm(len(x)))
 
@@ -98,19 +107,47 @@ def _through_each(
     )
 
 
-class _PlainModule(LightningModule):
-    """What one would write without this library."""
+def steps(bench: Bench, batches: int = 300) -> Rows:
+    """What a baseline costs in each step of someone's training loop."""
+    for workload in (
+        Workload(48, 400, 60, 1),
+        Workload(256, 768, 10, 1),
+        Workload(512, 768, 1000, 1),
+    ):
+        size, features, classes = workload.rows, workload.features, workload.classes
+        x, y, _, _ = replace(workload, rows=size * batches, distance=5).make()
+        pairs = list(zip(*(torch.from_numpy(a).split(size) for a in (x, y)), strict=True))
+        linear, layer = torch.nn.Linear(features, classes), Perceptron(features, classes)
+        optimizer, rule = (
+            torch.optim.SGD(linear.parameters(), 0.1),
+            PerceptronRule(layer.parameters()),
+        )
+        stepping = (
+            partial(_sgd_step, linear, optimizer),
+            partial(_rule_step, rule),
+            Probe(features, classes).update,
+        )
+        totals = bench.time(*(partial(_each, step, pairs) for step in stepping))
+        row = {"rows × features, classes": f"{size} × {features}, {classes:,}"}
+        row["SGD step"] = f"{totals[0] / batches * 1e6:,.0f} µs"
+        for name, total in zip(("`rule.step`", "`Probe.update`"), totals[1:], strict=True):
+            row[f"{name} speed-up"] = times(totals[0], total)
+        yield "one batch, against an SGD step of an `nn.Linear`", row
 
-    def __init__(self, sizes: list[int]) -> None:
-        super().__init__()
-        hidden = [torch.nn.Linear(sizes[0], sizes[1]), torch.nn.ReLU()] if len(sizes) == 3 else []
-        self.network = torch.nn.Sequential(*hidden, torch.nn.Linear(sizes[-2], sizes[-1]))
 
-    def training_step(self, batch: Any) -> torch.Tensor:
-        return (torch.tanh(self.network(batch[0]) / 2) - batch[1]).square().sum(dim=1).mean()
+def _each(step: Callable[..., Any], pairs: list[tuple[Any, Any]]) -> None:
+    for x, y in pairs:
+        step(x, y)
 
-    def configure_optimizers(self) -> torch.optim.Optimizer:
-        return torch.optim.SGD(self.parameters(), lr=0.01, momentum=0.9)
+
+def _sgd_step(linear: torch.nn.Module, optimizer: Any, x: Any, y: Any) -> None:
+    optimizer.zero_grad()
+    torch.nn.functional.cross_entropy(linear(x), y).backward()
+    optimizer.step()
+
+
+def _rule_step(rule: PerceptronRule, x: Any, y: Any) -> None:
+    rule.step(inputs=x, targets=y)
 
 
 def sgd(
@@ -118,47 +155,74 @@ def sgd(
 ) -> Rows:
     with TemporaryDirectory() as folder:
         dataset = as_dataset(bench, TEN, folder)
-    rows = TensorDataset(dataset.train.x, 2 * torch.eye(10)[dataset.train.y.long()] - 1)
+    x, y = dataset.train.x.to(device), dataset.train.y.to(device)
+    signs = 2 * torch.eye(10, device=device)[y.long()] - 1
 
-    def plainly(layers: list[int], batch_size: int) -> None:
-        trainer = Trainer(
-            accelerator=device,
-            devices=1,
-            max_epochs=epochs,
-            logger=False,
-            enable_model_summary=False,
-            **QUIET,
+    def bare_loop(kind: str, batch_size: int, threads: int) -> None:
+        """The same steps with nothing around them, and so with the MLP's clipping."""
+        hidden = [torch.nn.Linear(784, 128), torch.nn.ReLU()] if kind == "mlp" else []
+        network = torch.nn.Sequential(*hidden, torch.nn.Linear(128 if hidden else 784, 10)).to(
+            device
         )
-        trainer.fit(_PlainModule(layers), DataLoader(rows, batch_size, shuffle=True))
+        parameters = list(network.parameters())
+        optimizer = torch.optim.SGD(parameters, lr=0.01, momentum=0.9, fused=True)
+        with torch_limited_to(threads):
+            for _ in range(epochs):
+                for part in torch.randperm(len(x), device=device).split(batch_size):
+                    optimizer.zero_grad()
+                    (torch.tanh(network(x[part]) / 2) - signs[part]).square().sum(
+                        1
+                    ).mean().backward()
+                    if hidden:
+                        torch.nn.utils.clip_grad_norm_(parameters, 0.3)
+                    optimizer.step()
 
-    for kind, layers in ("sigmoid", [784, 10]), ("mlp", [784, 128, 10]):
-        for size in sizes:
-            model = ModelSettings(kind, batch_size=size, activation="relu")  # type: ignore[arg-type]
-            we, plain = bench.time(
-                partial(train, dataset, model, epochs, device), partial(plainly, layers, size)
-            )
-            row = {"model": kind, "batch size": size, "ours": we, "plain script": plain}
-            yield (
-                f"SGD on {device}, {epochs} epochs of {len(rows):,} × 784",
-                row | {"speed-up": times(plain, we)},
-            )
+    estimators: dict[Any, Any] = {
+        "sigmoid": SigmoidPerceptronClassifier,
+        "mlp": partial(MultiLayerPerceptronClassifier, activation="relu"),
+    }
+    for (kind, estimator), size in itertools.product(estimators.items(), sizes):
+        model = ModelSettings(kind, batch_size=size, activation="relu").without_idle()
+        by_estimator, by_lightning, *bare = bench.time(
+            partial(estimator(batch_size=size, max_iter=epochs).fit, x, y),
+            partial(train, dataset, model, epochs, device),
+            *(partial(bare_loop, kind, size, n) for n in {1, torch.get_num_threads()}),
+        )
+        yield (
+            f"SGD on {device}, {epochs} epochs of {len(x):,} × 784",
+            {
+                "model": kind,
+                "batch size": size,
+                "bare loop": min(bare),
+                "estimator's speed-up": times(min(bare), by_estimator),
+                "Lightning's speed-up": times(min(bare), by_lightning),
+            },
+        )
 
 
 def cold(bench: Bench) -> Rows:
     def python(program: str, **environment: str) -> float:
         arguments, began = [sys.executable, "-c", program], time.perf_counter()
-        subprocess.run(arguments, check=True, env=os.environ | environment)
+        subprocess.run(
+            arguments, check=True, stdout=subprocess.DEVNULL, env=os.environ | environment
+        )
         return time.perf_counter() - began
 
     def uncached(program: str) -> float:
         with TemporaryDirectory() as folder:
             return python(program, NUMBA_CACHE_DIR=folder)
 
+    def trained() -> float:
+        with TemporaryDirectory() as folder:
+            began = time.perf_counter()
+            command(f"train --config rule --output {folder}")
+            return time.perf_counter() - began
+
     made = "from perceptron_torch import Perceptron as P, PerceptronRule as R; import torch\n"
     made += "rule = R(P(768, 100).parameters())\n"
     stepped = made + "rule.step(inputs=torch.ones(999, 768), targets=torch.arange(999) % 100)"
     fitted = "; P().fit([[0.0], [1.0]], [0, 1])"
-    programs = {
+    programs: dict[str, Callable[[], float]] = {
         "import torch": partial(python, "import torch"),
         "import ours, make a layer and a rule": partial(python, made),
         "and a first step, kernel cached": partial(python, stepped),
@@ -166,6 +230,9 @@ def cold(bench: Bench) -> Rows:
         "import our estimator and fit": partial(
             python, f"from perceptron_torch import PerceptronClassifier as P{fitted}"
         ),
+        "import lightning": partial(python, "import lightning"),
+        "train --config rule": trained,
+        "--help": partial(python, "from perceptron_torch.cli import main; main(['--help'])"),
         "import scikit-learn's and fit": partial(
             python, f"from sklearn.linear_model import Perceptron as P{fitted}"
         ),

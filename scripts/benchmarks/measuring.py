@@ -1,11 +1,13 @@
 """Timing, memory and synthetic data."""
 
 import ctypes
+import io
 import re
 import statistics
 import sys
 import time
 from collections.abc import Callable, Iterator
+from contextlib import redirect_stdout
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,8 @@ from typing import Any
 import numpy as np
 import torch
 from scipy import sparse
+
+from perceptron_torch.cli import main
 
 Rows = Iterator[tuple[str, dict[str, Any]]]
 _SECONDS_EACH = 20  # A slow peer is not repeated past this.
@@ -66,6 +70,13 @@ class Bench:
         spreads = {f"{k} spread": v.spread for k, v in row.items() if isinstance(v, Seconds)}
         self.tables.setdefault(title, []).append(row | spreads)
         print(f"| {' | '.join(map(str, row.values()))} |", flush=True)
+
+
+def train_quietly(line: str) -> None:
+    """The train command, in this process."""
+    with redirect_stdout(io.StringIO()):
+        if main(["train", *line.split()]):
+            raise SystemExit(f"train {line} failed")
 
 
 def times(slow: float, fast: float) -> str:

@@ -1,5 +1,6 @@
 """The estimator against scikit-learn, mlpack and Vowpal Wabbit."""
 
+import warnings
 from collections.abc import Iterable
 from dataclasses import replace
 from importlib.util import find_spec
@@ -17,6 +18,9 @@ from perceptron_torch import PerceptronClassifier
 TEN, HUNDRED = Workload(60_000, 784, 10, 5), Workload(50_000, 768, 100, 2)
 SPARSE = Workload(200_000, 50_000, 2, 5, entries=75)
 
+# The last weights of a noisy problem are often poor; here only the time counts.
+warnings.filterwarnings("ignore", ".*most frequent class")
+
 
 def ours(epochs: int, **changes: Any) -> PerceptronClassifier:
     """scikit-learn's rule, for exactly this many epochs."""
@@ -31,6 +35,8 @@ def theirs(epochs: int, **changes: Any) -> linear_model.Perceptron:
 def fit(bench: Bench) -> Rows:
     workloads = [
         Workload(208, 60, 2, 200, distance=0.7),
+        Workload(400, 30, 2, 200),
+        Workload(900_000, 17, 2, 5),
         Workload(1_000_000, 20, 2, 5),
         Workload(200_000, 256, 2, 5),
         TEN,
@@ -38,10 +44,26 @@ def fit(bench: Bench) -> Rows:
         Workload(20_000, 768, 1000, 1),
         SPARSE,
         replace(SPARSE, classes=20),
+        Workload(50_000, 1_000_000, 2, 5, entries=30),
     ]
     measured = [_against_scikit_learn(bench, workload) for workload in workloads]
     yield from (("fit", fitting) for fitting, _ in measured)
     yield from (("averaging, memory and predict", others) for _, others in measured)
+    if bench.data and (bench.data / "sonar.csv").exists():
+        yield (
+            "raw sonar, unshuffled, to separation",
+            _to_separation(bench, bench.data / "sonar.csv"),
+        )
+
+
+def _to_separation(bench: Bench, path: Path) -> dict[str, Any]:
+    cells = np.loadtxt(path, str, delimiter=",")
+    x, y = cells[:, :-1].astype(float), cells[:, -1]
+    we = ours(300_000, shuffle=False).fit(x, y)
+    peer = theirs(we.n_iter_, shuffle=False)
+    our_time, their_time = bench.time(lambda: we.fit(x, y), lambda: peer.fit(x, y))
+    row = {"epochs": f"{we.n_iter_:,}", "ours": our_time, "scikit-learn": their_time}
+    return row | {"speed-up": times(their_time, our_time)}
 
 
 def variants(bench: Bench) -> Rows:

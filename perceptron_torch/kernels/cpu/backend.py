@@ -1,10 +1,8 @@
 """The CPU back end: hands tensors to the compiled loops, on torch's number of threads."""
 
-import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from functools import cache, reduce
-from typing import Any, TypeVar
+from dataclasses import replace
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,12 +11,12 @@ from torch import Tensor
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Rule, Weights
-from perceptron_torch.kernels.cpu import scan, team
+from perceptron_torch.kernels.cpu import gathering, scan, team
 from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS
+from perceptron_torch.kernels.cpu.pool import in_threads
 from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES, Standardized
 from perceptron_torch.kernels.standardizer import Standardizer
-
-T = TypeVar("T")
+from perceptron_torch.kernels.threads import available
 
 STANDARDIZES = True
 
@@ -43,6 +41,20 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
 
 
 def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
+    # With more units the threads share the scoring instead.
+    units = weights.weight.shape[0]
+    if units >= 2 * TILE_UNITS or not gathering.pays_for(batch, units):
+        return _scan(batch, weights, rule)
+    updated, done = np.zeros(len(batch), np.bool_), 0
+    for part in gathering.gathered_ahead(batch):
+        flags, is_finite = _scan(part, replace(weights, seen=weights.seen + done), rule)
+        updated[done : done + len(part)], done = flags.numpy(), done + len(part)
+        if not is_finite:
+            break
+    return torch.from_numpy(updated), is_finite
+
+
+def _scan(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
     assert batch.order is not None
     x, places = _as_arrays(batch.x, rule.standardizer), batch.order.numpy()
     weight = weights.weight.numpy()
@@ -100,7 +112,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
     if not joint:  # Units that learn alone can be split among threads outright.
         parts = _split(units, threads)
         flags, verdicts = zip(
-            *_in_threads(lambda i: run_job(job_for(parts[i])), threads), strict=True
+            *in_threads(lambda i: run_job(job_for(parts[i])), threads), strict=True
         )
         return torch.from_numpy(reduce(np.logical_or, flags)), all(verdicts)
 
@@ -111,7 +123,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
             return run_job(job)
         return team.help_score(x, places, job.block, weight, bias, job.scores, job.board, share)
 
-    updated, finite = _in_threads(play, len(job.board))[0]
+    updated, finite = in_threads(play, len(job.board))[0]
     return torch.from_numpy(updated), finite
 
 
@@ -130,7 +142,7 @@ def apply(
         part, room = parts[thread], _block_for(x, w)
         return scan.score_all(arrays, places[part], w, b, *room, kept[part], picks[part])
 
-    finite = all(_in_threads(score, len(parts)))
+    finite = all(in_threads(score, len(parts)))
     return torch.from_numpy(picks if classify else kept), finite
 
 
@@ -173,29 +185,8 @@ def _block_for(x: Tensor, weight: np.ndarray) -> tuple[int, np.ndarray]:
 
 def _thread_count(x: Tensor, rows: int, units: int) -> int:
     work = _entries(x, rows) * units * (8 if x.is_sparse_csr else 1)
-    return max(1, min(torch.get_num_threads(), work // MIN_WORK_PER_THREAD))
+    return max(1, min(available(), work // MIN_WORK_PER_THREAD))
 
 
 def _split(count: int, parts: int) -> list[slice]:
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
-
-
-def _in_threads(work: Callable[[int], T], count: int) -> list[T]:
-    """[work(0), work(1), ...], with work(0) on the calling thread."""
-    if count == 1:
-        return [work(0)]
-    others = [_pool(os.getpid()).submit(work, index) for index in range(1, count)]
-    try:
-        first = work(0)
-    finally:
-        wait(others)  # Even on Ctrl-C: nothing may write once the caller has undone the step.
-    return [first, *(other.result() for other in others)]
-
-
-@cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, since threads do not survive a fork.
-
-    Numba's own `parallel=True` would reset torch's thread count and break forked loader workers.
-    """
-    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="perceptron")
