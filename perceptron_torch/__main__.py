@@ -1,3 +1,3 @@
-from perceptron_torch.cli import main
+from perceptron_torch.cli import run_as_program
 
-raise SystemExit(main())
+run_as_program()

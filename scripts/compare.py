@@ -1,8 +1,6 @@
 """The same as `perceptron-torch compare`."""
 
-import sys
-
-from perceptron_torch.cli import main
+from perceptron_torch.cli import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main(["compare", *sys.argv[1:]]))
+    run_as_program("compare")

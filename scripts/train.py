@@ -1,8 +1,6 @@
 """The same as `perceptron-torch train`."""
 
-import sys
-
-from perceptron_torch.cli import main
+from perceptron_torch.cli import run_as_program
 
 if __name__ == "__main__":
-    sys.exit(main(["train", *sys.argv[1:]]))
+    run_as_program("train")

@@ -1,10 +1,12 @@
 """The `perceptron-torch` command. Each subcommand imports only what it needs."""
 
 import argparse
+import gc
 import io
 import sys
 from collections.abc import Sequence
 from importlib import import_module
+from typing import NoReturn
 
 from perceptron_torch import __version__
 from perceptron_torch.output import text
@@ -18,6 +20,15 @@ _COMMANDS = {
     "evaluate": ("saved", "measure a saved model on a file with labels"),
     "export": ("saved", "write a saved model as ONNX"),
 }
+
+
+def run_as_program(*command: str) -> NoReturn:
+    """Torch and Lightning make a million lasting objects as they load. Searching those for
+    garbage again and again, and once more on exit, would take a fifth of a short run."""
+    gc.set_threshold(100_000)
+    status = main([*command, *sys.argv[1:]])
+    gc.freeze()
+    sys.exit(status)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -206,9 +206,10 @@ class SGDLearner(Learner):
         return z, weights
 
     def _loss(self, z: Tensor, signs: Tensor, weights: Tensor | None) -> Tensor:
-        outputs = self.network(z)
-        errors = row_errors(outputs.to(signs.dtype), signs)
-        return errors.mean() if weights is None else (errors * weights).mean()
+        outputs = self.network(z).to(signs.dtype)
+        if weights is None:  # The mean of `row_errors`, with fewer nodes for autograd to visit.
+            return nn.functional.mse_loss(outputs, signs) * signs.shape[1]
+        return (row_errors(outputs, signs) * weights).mean()
 
     def _run_epochs(self, batch: Batch, orders: Orders, done: int, limit: int) -> list[float]:
         self.place_in_cycle(done / limit, (done + 1) / limit, len(batch))

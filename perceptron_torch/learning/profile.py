@@ -20,7 +20,7 @@ from perceptron_torch.learning.statistics import Statistics
 from perceptron_torch.learning.survey import Survey, classes_of, take_survey
 
 # A stream's first rows are all measured. After those, small batches are measured now and then.
-_FIRST_ROWS, _MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED = 2048, 2048, 32
+_FIRST_ROWS, _MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED = 2048, 8192, 32
 _LATEST_ROWS = 192  # Features that are being learned shift within a few batches.
 _PLAIN_STATE = (
     "standardizes",

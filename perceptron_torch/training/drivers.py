@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning import LightningModule
+from lightning import LightningModule, Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -13,6 +13,8 @@ from perceptron_torch.layers import Layer
 from perceptron_torch.learning.descent import SGDLearner
 from perceptron_torch.learning.rule import RuleLearner
 from perceptron_torch.learning.settings import LearnerSettings, RuleSettings, SGDSettings
+from perceptron_torch.training.batches import Batches
+from perceptron_torch.training.callbacks import EpochBar, RunCheckpoint
 
 
 class StepCounter(Optimizer):
@@ -76,6 +78,10 @@ class SGDDriver:
             return losses[0] if losses else None
 
         optimizer: Any = module.optimizers()
+        if _needs_no_hooks(trainer):
+            learner.learn(batch)
+            optimizer.step()  # There are no gradients left, so it only counts the batch.
+            return None
 
         def take_step(loss: Tensor) -> bool:
             module.manual_backward(loss)
@@ -90,3 +96,14 @@ class SGDDriver:
         if scaler is not None and optimizer.defaults["fused"]:
             scaler.unscale_(optimizer)  # Lightning leaves this to a fused optimizer's step.
         self.learner.clip_gradients()
+
+
+def _needs_no_hooks(trainer: Trainer) -> bool:
+    """Whether this is a plain run of `train` or `compare`, in which nobody watches single steps.
+
+    Lightning's hooks around them would add a third to a small step.
+    """
+    is_plain = trainer.world_size == 1 and trainer.precision == "32-true" and trainer.max_steps < 0
+    callbacks = getattr(trainer, "callbacks", [])
+    has_own_callbacks = all(isinstance(each, EpochBar | RunCheckpoint) for each in callbacks)
+    return is_plain and has_own_callbacks and isinstance(trainer.train_dataloader, Batches)
