@@ -15,8 +15,6 @@ contenders:
   - name: sigmoid SGD
     model: {kind: sigmoid}
     max_epochs: 20
-    lr_grid: [0.01, 0.05, 0.25]
   - name: MLP
     model: {kind: mlp, hidden_sizes: [128], activation: relu}
     max_epochs: 12
-    lr_grid: [0.01, 0.05, 0.25]

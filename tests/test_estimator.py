@@ -218,3 +218,10 @@ def test_grid_search_and_the_fitted_layer():
     scaler, model = search.best_estimator_
     assert search.best_score_ > 0.8
     assert_array_equal(model.layer_.predict(torch.tensor(scaler.transform(X))), search.predict(X))
+
+
+@pytest.mark.parametrize("kind", [PerceptronClassifier, MultiLayerPerceptronClassifier])
+def test_inference_mode_and_autocast_do_not_reach_a_fit(kind):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        model = kind(max_iter=2).fit(torch.tensor(X), Y)
+    assert_array_equal(model.decision_function(X), kind(max_iter=2).fit(X, Y).decision_function(X))

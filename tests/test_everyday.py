@@ -60,11 +60,14 @@ def test_weights_by_name_repeat_the_scores(cli):
     frame.to_csv("in.csv", index=False)
     cli("train --data.source in.csv --output run")
     lines = pd.read_csv("run/weights.csv")
-    weights = lines.pivot(index="feature", columns="class", values="weight_per_unit")
+    weights = lines.pivot(index="feature", columns="class", values="weight")
     scores = (
         frame[["=mass", "bill", "wing mm"]].to_numpy() @ weights.loc[["'=mass", "bill", "wing mm"]]
     )
     np.testing.assert_allclose(scores + weights.loc["(bias)"], load("run").scores(frame), atol=1e-2)
+    assert np.allclose(
+        (lines.effect / lines.weight)[lines.feature == "bill"], frame.bill.std(), rtol=0.1
+    )
     assert Path("run/strongest_features.png").exists()
 
 

@@ -194,7 +194,8 @@ def test_a_loader_that_can_be_read_once(kind):
         def __iter__(self):
             return self.rows
 
-    module = trained(kind(7, 3), DataLoader(Once(), 40), epochs=1)
+    module = trained(kind(7, 3), DataLoader(Once(), 40), epochs=3)
+    assert len(module.history) == 1
     assert (module.layer.predict(X * 1e-3 + 4) == Y).float().mean() > 0.85
 
 

@@ -24,11 +24,9 @@ _COMMANDS = {
 
 def run_as_program(*command: str) -> NoReturn:
     """Torch and Lightning make a million lasting objects as they load. Searching those for
-    garbage again and again, and once more on exit, would take a fifth of a short run."""
+    garbage again and again would take a fifth of a short run."""
     gc.set_threshold(100_000)
-    status = main([*command, *sys.argv[1:]])
-    gc.freeze()
-    sys.exit(status)
+    sys.exit(main([*command, *sys.argv[1:]]))
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

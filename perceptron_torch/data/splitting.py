@@ -39,8 +39,9 @@ class Split:
 
     def checksum(self) -> int:
         x = self.x
-        parts: Iterable[Tensor]
-        parts = [x.crow_indices(), x.col_indices(), x.values()] if x.is_sparse_csr else [x]
+        parts: Iterable[Tensor] = [x]
+        if x.is_sparse_csr:
+            parts = [x.crow_indices().long(), x.col_indices().long(), x.values()]
         # Version 1 runs held every table dense, and resume only if the sum is still the same.
         if self.is_table and x.is_sparse_csr and x.numel() <= _MOST_CELLS_SUMMED_DENSE:
             parts = (rows.take(x, p).to_dense() for p in rows.slabs(len(self), 4 * x.shape[1]))

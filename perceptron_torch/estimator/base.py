@@ -2,9 +2,12 @@
 
 import copy
 import warnings
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import wraps
 from os import PathLike
-from typing import Any, Self
+from typing import Any, ParamSpec, Self, TypeVar
 
 import numpy as np
 import torch
@@ -27,6 +30,21 @@ from perceptron_torch.learning.states import moved
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
 
 CPU = torch.device("cpu")
+P, R = ParamSpec("P"), TypeVar("R")
+
+
+def _in_plain_mode(method: Callable[P, R]) -> Callable[P, R]:
+    """Features are often made under inference mode or autocast, which must not reach a fit."""
+
+    @wraps(method)
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        with ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+                modes.enter_context(torch.autocast(device, enabled=False))
+            return method(*arguments, **keywords)
+
+    return call
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -48,6 +66,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
     warm_start: bool = False
     device: torch.device | str | None = None
 
+    @_in_plain_mode
     def fit(
         self,
         X: Any,
@@ -79,6 +98,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         self.__dict__ = draft.__dict__
         return self
 
+    @_in_plain_mode
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more epoch, on these rows. The first call needs all the `classes`."""
         if self.class_weight == "balanced":

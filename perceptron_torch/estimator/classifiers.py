@@ -27,7 +27,7 @@ from perceptron_torch.learning.settings import (
     SGDSettings,
     with_settings_described,
 )
-from perceptron_torch.learning.starts import load, new_layer
+from perceptron_torch.learning.starts import new_layer, set_parameters
 
 
 class _Linear(Classifier):
@@ -49,7 +49,7 @@ class _Linear(Classifier):
         assert parameters is not None
         (units, features), dtype = parameters[0].shape, parameters[0].dtype
         layer = self._LAYER(features, units, len(parameters) > 1, "meta", dtype)
-        load(
+        set_parameters(
             layer.to_empty(device="cpu"), parameters
         )  # By way of "meta", no random number is drawn.
         return layer
@@ -169,7 +169,7 @@ class MultiLayerPerceptronClassifier(_ByGradient, NetworkSettings):
 
     def _store_weights(self, learner: SGDLearner) -> None:
         self._network = copy.deepcopy(learner.network)
-        load(self._network, learner.kept())
+        set_parameters(self._network, learner.kept())
 
     def _fitted_parameters(self) -> list[Tensor] | None:
         return list(self._network.parameters()) if hasattr(self, "_network") else None

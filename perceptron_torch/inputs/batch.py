@@ -66,7 +66,10 @@ class Batch:
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         """Gathered batches, end to end."""
-        x, targets = rows.stacked([b.x for b in batches]), torch.cat([b.targets for b in batches])
+        x, targets = (
+            rows.concatenated([b.x for b in batches]),
+            torch.cat([b.targets for b in batches]),
+        )
         if all(batch.row_weights is None for batch in batches):
             return cls(x, targets, batches[0].kind)
         weights = [

@@ -142,7 +142,7 @@ def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     return [take(x, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def stacked(parts: Sequence[Tensor]) -> Tensor:
+def concatenated(parts: Sequence[Tensor]) -> Tensor:
     """`torch.cat(parts)`, for sparse rows too."""
     if not all(part.is_sparse_csr for part in parts):
         return torch.cat([part.to_dense() for part in parts])

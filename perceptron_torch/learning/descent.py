@@ -21,7 +21,7 @@ from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.profile import Profile, empty_like_weights
 from perceptron_torch.learning.settings import SGDSettings
-from perceptron_torch.learning.starts import load, prepare_for_sgd
+from perceptron_torch.learning.starts import prepare_for_sgd, set_parameters
 from perceptron_torch.learning.states import prefixed, under
 
 _PRODUCTS_PER_THREAD = 1_000_000  # In a step's forward pass.
@@ -75,7 +75,9 @@ class SGDLearner(Learner):
 
     def start_from(self, parameters: Sequence[Tensor]) -> None:
         standardizer = self.profile.standardizer
-        load(self.network, standardizer.from_raw(parameters) if standardizer else parameters)
+        set_parameters(
+            self.network, standardizer.from_raw(parameters) if standardizer else parameters
+        )
         self._is_start_given, self.pocket, self.pocket_errors = True, None, math.inf
         self.optimizer, self._momenta = None, []
 
@@ -124,7 +126,7 @@ class SGDLearner(Learner):
     def learn(self, batch: Batch, take_step: Callable[[Tensor], bool] | None = None) -> None:
         """`take_step` does the backward pass and the step, and says whether to go on."""
         parameters = self.parameters()
-        with torch.inference_mode(False), torch.enable_grad(), self.threads():
+        with torch.enable_grad(), self.threads():
             for loss in self.losses(batch):
                 goes_on = (take_step or self._take_step)(loss)
                 for parameter in parameters:
@@ -149,7 +151,7 @@ class SGDLearner(Learner):
         parameters = list(under("parameters", state).values())
         for layer in self.network, self._scorer:
             layer.to(parameters[0].device, parameters[0].dtype)
-        load(self.network, parameters)
+        set_parameters(self.network, parameters)
         self.optimizer, self._momenta = None, list(under("momenta", state).values())
         self.fixed_lr, self._longest_batch = state["fixed_lr"], state["longest_batch"]
         super().load_state_dict(state)
@@ -157,11 +159,11 @@ class SGDLearner(Learner):
     def is_same_kind(self, state: dict[str, Any]) -> bool:
         return "parameters.0" in state
 
-    def _step_sizes(self) -> rates.Steps:
+    def _step_sizes(self) -> rates.StepSizes:
         network, profile = self.network, self.profile
         if given := self.settings.lr or self.fixed_lr:
             is_mlp = isinstance(network, MultiLayerPerceptron)
-            return rates.Steps(given, rates.MLP_GRADIENT_LIMIT if is_mlp else None)
+            return rates.StepSizes(given, rates.MLP_GRADIENT_LIMIT if is_mlp else None)
         length = profile.lengths.typical if profile.lengths else network.in_features
         step_rows = (self.settings.batch_size or self._longest_batch) * self.ranks.count
         return rates.automatic_steps(network, length, step_rows, profile.weight_spread)
@@ -227,7 +229,7 @@ class SGDLearner(Learner):
     @torch.no_grad()
     def _scores(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         like, standardizer = self.profile.like, self.profile.standardizer
-        load(self._scorer, parameters)
+        set_parameters(self._scorer, parameters)
         x = (x.to(like.dtype) if x.element_size() == 8 else x).to(like.device)
         with torch.autocast(like.device.type, enabled=False):
             return self._scorer.scores(standardizer.apply(x) if standardizer else x)
@@ -239,7 +241,7 @@ class SGDLearner(Learner):
             return
         given = standardizer.from_raw([tensor.detach() for tensor in self.parameters()])
         if self._is_start_given or self._has_learned(given, sample):
-            load(self.network, given)
+            set_parameters(self.network, given)
         else:
             prepare_for_sgd(self.network)
 

@@ -21,6 +21,7 @@ from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.settings import CommonSettings
 from perceptron_torch.learning.states import moved, prefixed, under
 from perceptron_torch.learning.stopping import CONVERGED, Stopping, automatic_patience
+from perceptron_torch.learning.survey import NO_ROWS
 
 
 class Learner(ABC):
@@ -104,6 +105,8 @@ class Learner(ABC):
     def end_epoch(self, batches: Iterable[Batch] = ()) -> float:
         """Returns the epoch's updates or mean loss. `batches` are read only for keep="best"."""
         measure, count = map(self.ranks.sum, (float(self._epoch_measure), self._epoch_rows))
+        if count == 0:
+            raise ValueError(NO_ROWS)
         self._epoch_measure = self._epoch_rows = 0
         self.profile.agree(self.ranks)
         measure = self._judge_epoch(measure, count)
@@ -158,8 +161,10 @@ class Learner(ABC):
     def has_given(self, parameters: Sequence[Tensor]) -> bool:
         """Whether these are the kept weights, and not something that a user put in their place."""
         for given, own in zip(parameters, self.kept(), strict=True):
-            rounding = 64 * torch.finfo(given.dtype).eps
-            if not torch.allclose(given.detach().to(own), own, rtol=rounding, atol=0):
+            # Another device rounds differently, most of all in a bias that a long sum went into.
+            rounding = max(1e-5, 4 * torch.finfo(given.dtype).eps)
+            leeway = 10 * rounding * float(own.abs().max()) if own.dim() == 1 else 0
+            if not torch.allclose(given.detach().to(own), own, rtol=rounding, atol=leeway):
                 return False
         return True
 

@@ -17,9 +17,7 @@ from perceptron_torch.learning.stopping import Stopping
 
 def restore_rule(learner: RuleLearner, weights: Weights, margin: float | None) -> None:
     """`margin` is the number that training used, if it had got that far."""
-    learner.start_from(
-        [torch.zeros_like(tensor) for tensor in weights.last()]
-    )  # No start to track.
+    learner.start_from([torch.zeros_like(tensor) for tensor in weights.last()])
     learner.weights, learner.rows_learned = weights, max(1, weights.seen)
     profile = learner.profile
     profile.standardizes, profile.measures_rows = False, learner.settings.margin == "auto"

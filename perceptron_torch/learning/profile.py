@@ -16,8 +16,8 @@ from perceptron_torch.kernels import Standardizer
 from perceptron_torch.learning.margins import Lengths, share_of_latest
 from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.states import moved, prefixed, under
-from perceptron_torch.learning.statistics import Statistics
-from perceptron_torch.learning.survey import Survey, classes_of, take_survey
+from perceptron_torch.learning.statistics import Statistics, thinned
+from perceptron_torch.learning.survey import Survey, required_classes, take_survey
 
 # A stream's first rows are all measured. After those, small batches are measured now and then.
 _FIRST_ROWS, _MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED = 2048, 8192, 32
@@ -98,7 +98,7 @@ class Profile:
         if class_weight is None:
             return batch
         table = self._class_weights(class_weight).to(batch.targets.device)
-        weights = table[classes_of(batch).long()]
+        weights = table[required_classes(batch).long()]
         given = batch.row_weights
         return replace(batch, row_weights=weights if given is None else weights * given)
 
@@ -157,6 +157,7 @@ class Profile:
             latest = Statistics.of(sample, batches, dtype, earlier)
             statistics = earlier.merged(latest, share) if earlier else latest
             standardizer = statistics.standardizer(self.centres, self.most_values)
+        sample = thinned(sample)
         seen_as = standardizer.apply(sample) if standardizer else sample.to(dtype)
         lengths = Lengths.of(seen_as, self.lengths)
         if not math.isfinite(lengths.typical + lengths.longest):

@@ -22,12 +22,14 @@ def automatic_epochs(layer: Layer, count: int, batch_size: int) -> int:
     return max(for_steps, 3, min(usual, math.ceil(_ROWS_THAT_SUFFICE / count)))
 
 
-class Steps(NamedTuple):
+class StepSizes(NamedTuple):
     lr: float
     gradient_limit: float | None
 
 
-def automatic_steps(layer: Layer, row_length: float, step_rows: int, weight_spread: float) -> Steps:
+def automatic_steps(
+    layer: Layer, row_length: float, step_rows: int, weight_spread: float
+) -> StepSizes:
     """`row_length` is a typical row's ‖x‖², and `step_rows` are the rows in a step.
 
     The rate times the limit is the longest step. The rate is raised and the limit lowered alike
@@ -39,12 +41,12 @@ def automatic_steps(layer: Layer, row_length: float, step_rows: int, weight_spre
         # Hundreds of output units have a longer way to go together, so their steps are longer.
         reach = max(1.0, layer.out_features / 100) ** 0.3
         boost /= min(weight_spread**2, _MOST_EASING)
-        return Steps(_MLP_LR[layer.activation] * reach * boost, MLP_GRADIENT_LIMIT / boost)
+        return StepSizes(_MLP_LR[layer.activation] * reach * boost, MLP_GRADIENT_LIMIT / boost)
     # The loss is a mean, so this lets each row move its own score by a fixed share.
     lr = min(_HIGHEST_LINEAR_LR, _LINEAR_STEP * step_rows / (1 + row_length))
     if boost == 1:
-        return Steps(lr, None)
-    return Steps(lr * boost, _LINEAR_LIMIT * ((1 + row_length) / step_rows) ** 0.5 / boost)
+        return StepSizes(lr, None)
+    return StepSizes(lr * boost, _LINEAR_LIMIT * ((1 + row_length) / step_rows) ** 0.5 / boost)
 
 
 def one_cycle(lr: float, progress: float) -> float:

@@ -32,8 +32,6 @@ _MOST_VALUES = 16
 # The kept weights are reviewed once the epochs since the last review add up to this much.
 _REVIEW_ROWS, _MOST_EPOCHS_FOR_ROWS = 4000, 10
 _REVIEW_PRODUCTS, _MOST_EPOCHS_FOR_PRODUCTS = 2_000_000, 30
-# With few rows for each weight, the last of the fall is only overfitting.
-_LEAST_FALL, _LEAST_FALL_WITH_MANY_ROWS = 0.008, 0.002
 
 # An epoch of tiny data is quicker than a Python call, so several go into one call.
 _PRODUCTS_PER_CALL, _ROWS_PER_CALL = 1 << 25, 1 << 18
@@ -67,6 +65,7 @@ class RuleLearner(Learner):
         self._batches = 0
         self._start: list[Tensor] | None = None  # For raw rows.
         zeros = [rows.zeros(tensor.shape, tensor) for tensor in parameters]
+        self._is_blank = True
         self.weights = Weights.of(zeros, averaging=self.keep == "average")
 
     @classmethod
@@ -117,6 +116,7 @@ class RuleLearner(Learner):
     def start_from(self, parameters: Sequence[Tensor]) -> None:
         given = [tensor.detach().clone() for tensor in parameters]
         self._start = given if any(map(rows.count_true, given)) else None
+        self._is_blank = False
         own = [tensor.clone() for tensor in self._from_raw(given, self.profile.standardizer)]
         self.weights = Weights.of(own, averaging=self.keep == "average")
         self.pocket, self.pocket_errors = None, math.inf
@@ -127,6 +127,7 @@ class RuleLearner(Learner):
         is_mixing = self.ranks.count > 1 and mixing.is_due(self._batches, self.mix_every)
         with mixing.failing_together(self.weights, is_mixing) as mix:
             updates = sum(rows.count_true(self._run(part)) for part in self._parts(batch))
+            self._is_blank = self._is_blank and not is_mixing
             mix()
         self._epoch_measure += updates
         self._epoch_rows += len(batch)
@@ -153,7 +154,7 @@ class RuleLearner(Learner):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.weights, self._batches = Weights(**under("weights", state)), state["batches"]
-        self._start = list(under("start", state).values()) or None
+        self._start, self._is_blank = list(under("start", state).values()) or None, False
         super().load_state_dict(state)
 
     def threads(self) -> AbstractContextManager[None]:
@@ -170,10 +171,10 @@ class RuleLearner(Learner):
         stays_sparse = batch.x.is_sparse_csr and (standardizer is None or standardizer.keeps_zeros)
         if stays_sparse and weight.is_cpu and weight.is_contiguous():
             # The sparse kernel wants each feature's weights side by side. Zeros need no moving.
-            is_zero = self.weights.seen == 0 and self._start is None
             self.weights.weight = (
-                weight.view(weight.shape[::-1]) if is_zero else weight.T.contiguous()
+                weight.view(weight.shape[::-1]) if self._is_blank else weight.T.contiguous()
             ).T
+        self._is_blank = False
         return kernels.run(batch, self.weights, self.rule(), self.settings.backend)
 
     def _run_epochs(self, batch: Batch, orders: Orders, done: int, limit: int) -> list[float]:
@@ -210,9 +211,7 @@ class RuleLearner(Learner):
         if self._reviews_kept_weights and patience is not None:
             stopping.skip(1)
             if stopping.stale_epochs >= patience:
-                has_many_rows = count > 2 * self.weights.weight.numel()
-                least_fall = _LEAST_FALL_WITH_MANY_ROWS if has_many_rows else _LEAST_FALL
-                stopping.review(self._soft_error_rate(), least_fall)
+                stopping.review(self._soft_error_rate(), self._least_fall(count))
         else:
             stopping.record(measure / max(1, count), patience)
         if measure == 0:
@@ -232,6 +231,12 @@ class RuleLearner(Learner):
             min(_MOST_EPOCHS_FOR_ROWS, math.ceil(_REVIEW_ROWS / max(1, count))),
             min(_MOST_EPOCHS_FOR_PRODUCTS, math.ceil(_REVIEW_PRODUCTS / max(1, products))),
         )
+
+    def _least_fall(self, count: int) -> float:
+        """What a review must show. The fewer the rows, the more of a fall is only overfitting."""
+        if count < 8 * self._values_in_a_row:
+            return 0.008
+        return 0.004 if count < 2 * self.weights.weight.numel() else 0.002
 
     def _soft_error_rate(self) -> float:
         """Of the kept weights on the sample: 1 for a row that is wrong by half the margin or more,

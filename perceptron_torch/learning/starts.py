@@ -52,6 +52,6 @@ def prepare_for_sgd(layer: Layer) -> None:
 
 
 @torch.no_grad()
-def load(layer: Layer, parameters: Sequence[Tensor]) -> None:
+def set_parameters(layer: Layer, parameters: Sequence[Tensor]) -> None:
     for parameter, value in zip(layer.parameters(), parameters, strict=True):
         parameter.copy_(value)

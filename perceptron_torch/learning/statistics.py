@@ -21,7 +21,7 @@ from perceptron_torch.kernels import Standardizer
 _MOSTLY_ZEROS_DENSITY, _MOSTLY_ZEROS_FEATURES = 0.03, 64
 _MOST_GROUPS, _FEWEST_GROUPS, _GROUP_ROWS = 32, 3, 8
 _LOG_STEPS = 1 << 16  # Logarithms are summed as integers, whose sum is the same in any order.
-_SLAB_BYTES = 1 << 20
+_SLAB_BYTES, _MOST_VALUES_MEASURED = 1 << 20, 1 << 18
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Statistics:
             centred = (frequency == 1).nonzero()[:, 0]
             values = rows.columns(sample, centred).to(dtype)
         else:
-            centred, values = rows.numbered(0, features, sample.device), sample.to_dense().to(dtype)
+            centred = rows.numbered(0, features, sample.device)
+            values = thinned(sample).to_dense().to(dtype)
 
         mean, deviation = torch.zeros_like(frequency), torch.zeros_like(frequency)
         if len(centred):
@@ -103,6 +104,18 @@ class Statistics:
             varies = torch.where(always, varies, self.frequency > 0)
         scale = torch.where(varies, shrinking / size, 1)
         return Standardizer(scale, -mean * scale, math.inf, keeps_zeros=self.is_mostly_zeros)
+
+
+def thinned(sample: Tensor) -> Tensor:
+    """Every second row of a large sample: enough to measure, and half the size to copy."""
+    count = sample.shape[0]
+    if count * sample.shape[1] <= _MOST_VALUES_MEASURED or count < 256:
+        return sample
+    return (
+        rows.take(sample, 2 * rows.numbered(0, count // 2, sample.device))
+        if sample.is_sparse_csr
+        else sample[::2]
+    )
 
 
 def _is_mostly_zeros(sample: Tensor) -> bool:

@@ -9,6 +9,8 @@ import torch
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 
+NO_ROWS = "there are no rows to train on: every row has a weight of zero, or the target -100"
+
 _MOST_ROWS, _FEWEST_ROWS, _MOST_VALUES = 1024, 128, 1 << 20
 _KEY_RANGE, _GOLDEN = 1 << 32, np.uint32(0x9E3779B9)
 
@@ -46,9 +48,9 @@ def take_survey(batches: Iterable[Batch], classes: int = 0) -> Survey:
         total_weight += len(batch) if weights is None else weights.sum()
         total_squared += len(batch) if weights is None else np.einsum("i,i", weights, weights)
         if classes:
-            class_totals += np.bincount(_visited(batch, classes_of(batch)), weights, classes)
+            class_totals += np.bincount(_visited(batch, required_classes(batch)), weights, classes)
     if count == 0:
-        raise ValueError("there are no rows to train on: every row's weight is zero or it is -100")
+        raise ValueError(NO_ROWS)
 
     sample = parts[0]
     if len(parts) > 1:  # Early batches gave more than their share.
@@ -57,7 +59,7 @@ def take_survey(batches: Iterable[Batch], classes: int = 0) -> Survey:
     return Survey(count, sample, class_totals, float(total_weight), float(total_squared))
 
 
-def classes_of(batch: Batch) -> torch.Tensor:
+def required_classes(batch: Batch) -> torch.Tensor:
     classes = batch.classes()
     if classes is None:
         raise ValueError("class_weight needs one class for each row, not a matrix of labels")

@@ -35,5 +35,5 @@ def drawings_for(
             names = [f"hidden {unit}" for unit in range(len(weight))]
         drawings["weights"] = partial(pictures.weight_images, weight, about.image_shape, names)
     elif weights.has_named_weights(trained.model):
-        drawings["strongest_features"] = partial(weights.picture, trained.model)
+        drawings["strongest_features"] = partial(weights.picture, trained.model, dataset.train)
     return drawings

@@ -25,7 +25,9 @@ def save(run: RecordedRun, settings: RunSettings) -> list[str]:
     for name, draw in drawings.items():
         files.write(run.folder / f"{name}.png", style.png(draw))
     if weights.has_named_weights(run.trained.model):
-        files.write_csv(run.folder / "weights.csv", weights.table(run.trained.model))
+        files.write_csv(
+            run.folder / "weights.csv", weights.csv_lines(run.trained.model, run.dataset.train)
+        )
     return [*(_trace(run) if settings.trace else []), *(_animate(run) if settings.animate else [])]
 
 

@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 
+from perceptron_torch.data.splitting import Split
 from perceptron_torch.learning.starts import is_deep
 from perceptron_torch.report import style
 from perceptron_torch.saved.model import Model
@@ -21,35 +23,57 @@ def has_named_weights(model: Model) -> bool:
     return not is_deep(model.layer)
 
 
-def table(model: Model) -> Iterator[Sequence[Any]]:
+def csv_lines(model: Model, train: Split) -> Iterator[Sequence[Any]]:
     """The lines of weights.csv: for each unit its bias, then its features, strongest first.
 
-    `weight` is for the feature as the layer takes it, by default standardised, so that sizes can
-    be compared. `weight_per_unit` is for the feature as the file has it.
+    `weight` is for the feature as the file has it, and `effect` is what a usual change in that
+    feature adds to the score.
     """
     about = model.preprocessing
     weight, *bias = (tensor.detach().double().numpy() for tensor in model.layer.parameters())
-    per_unit, names = weight / about.scaling.scale.numpy(), about.feature_names
-    most = max(_FEWEST_LINES_A_CLASS, _MOST_LINES // len(weight))
-    yield "class", "feature", "weight", "weight_per_unit"
+    raw, effects = weight / about.scaling.scale.numpy(), weight * _usual_changes(model, train)
+    most, names = max(_FEWEST_LINES_A_CLASS, _MOST_LINES // len(weight)), about.feature_names
+    yield "class", "feature", "weight", "effect"
     for unit, label in enumerate(about.classes.values[-len(weight) :]):
-        offset = bias[0][unit] if bias else 0.0
-        raw_offset = offset - per_unit[unit] @ about.scaling.center.numpy()
-        yield label, "(bias)", *_rounded(offset, raw_offset)
-        for place in _largest(np.abs(weight[unit]), most):
-            yield label, names[place], *_rounded(weight[unit, place], per_unit[unit, place])
+        offset = (bias[0][unit] if bias else 0.0) - raw[unit] @ about.scaling.center.numpy()
+        yield label, "(bias)", *_rounded(offset, 0)
+        for place in _largest(np.abs(effects[unit]), most):
+            yield label, names[place], *_rounded(raw[unit, place], effects[unit, place])
 
 
-def picture(model: Model) -> Axes:
+def picture(model: Model, train: Split) -> Axes:
     """Pieces of words are left out, as they say little to a reader."""
     about = model.preprocessing
+    effects = style.first_weight(model.layer) * _usual_changes(model, train)
     shown = [place for place, kind in enumerate(about.feature_kinds) if kind != "piece"]
-    names, weight = about.feature_names, next(model.layer.parameters())
-    shown = shown or list(range(len(names)))
+    shown, names = shown or list(range(about.features)), about.feature_names
     names = [names[place] for place in shown]
     if len({name.partition(": ")[0] for name in names}) == 1:  # All are words of one column.
         names = [name.partition(": ")[2] or name for name in names]
-    return strongest_features(weight[:, shown], names, about.classes.values)
+    return strongest_features(effects[:, shown], names, about.classes.values)
+
+
+def _usual_changes(model: Model, train: Split) -> np.ndarray:
+    """Each feature's deviation, as the layer takes it; for a word, its mean size where it occurs.
+
+    By their weights alone, rare categories and words like "the" would look the strongest.
+    """
+    features = model.preprocessing.features
+    sums, squares, counts = np.zeros((3, features))
+    for x in train.slabs():
+        if x.is_sparse_csr:
+            places, values = x.col_indices().numpy(), x.values().numpy()
+            sums += np.bincount(places, values, features)
+            squares += np.bincount(places, values**2, features)
+            counts += np.bincount(places, minlength=features)
+        else:
+            sums += x.sum(dim=0, dtype=torch.float64).numpy()
+            squares += x.double().square_().sum(dim=0).numpy()
+    deviations = np.sqrt((squares / len(train) - (sums / len(train)) ** 2).clip(min=0))
+    if not counts.any():
+        return deviations
+    is_term = np.isin(model.preprocessing.feature_kinds, ["word", "piece"])
+    return np.where(is_term, sums / counts.clip(min=1), deviations)
 
 
 def strongest_features(

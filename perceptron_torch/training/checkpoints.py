@@ -10,7 +10,7 @@ from perceptron_torch.learning import migration
 from perceptron_torch.learning.descent import SGDLearner
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.rule import RuleLearner
-from perceptron_torch.learning.starts import load
+from perceptron_torch.learning.starts import set_parameters
 from perceptron_torch.learning.states import under
 
 CHECKPOINT_VERSION = 2
@@ -32,7 +32,7 @@ def require_undamaged(path: Path) -> None:
         raise ValueError(f"{path} is damaged, or not a checkpoint")
 
 
-def describe(layer: Layer) -> dict[str, Any]:
+def layer_description(layer: Layer) -> dict[str, Any]:
     """The layer's kind, and the arguments that make one like it."""
     described = {
         "kind": kind_name(layer),
@@ -57,7 +57,7 @@ def layer_in(checkpoint: dict[str, Any]) -> Layer:
 
 
 def require_same_layer(checkpoint: dict[str, Any], layer: Layer) -> None:
-    saved, own = _described(checkpoint), describe(layer)
+    saved, own = _described(checkpoint), layer_description(layer)
     if is_version_1(checkpoint) and saved is not None:
         saved["kind"] = own["kind"]  # It could only be guessed.
     if saved not in (None, own):
@@ -79,7 +79,7 @@ def restore_version_1(checkpoint: dict[str, Any], learner: Learner) -> None:
     live = {name: tensors.pop(f"learner.{name}") for name in under("learner", tensors)}
     if isinstance(learner, SGDLearner):
         tensors.update({f"network.{name}": value for name, value in live.items()})
-        load(learner.network, list(live.values()))
+        set_parameters(learner.network, list(live.values()))
         migration.restore_sgd(learner)
     assert isinstance(learner, RuleLearner | SGDLearner)
     optimizers = checkpoint.get("optimizer_states")

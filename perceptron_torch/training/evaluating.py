@@ -12,6 +12,7 @@ from perceptron_torch import functional
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.loaded import Loaded, main_output
+from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.layers import Layer
 from perceptron_torch.learning.quality import Quality, Tally
 from perceptron_torch.learning.ranks import Ranks
@@ -27,7 +28,7 @@ class LabelStyle:
     is_multi_label: bool = False
 
     def notice(self, given: Tensor, checked: Batch) -> None:
-        if checked.targets.dim() == 1 or self.negative is not None:
+        if checked.kind is TargetKind.CLASSES or self.negative is not None:
             return
         self.is_multi_label = checked.targets.shape[1] > 1
         if given.dtype == torch.bool:
@@ -129,8 +130,8 @@ class EvaluatingModule(LightningModule):
 
     def _judge(self, stage: str, batch: Batch, loader: int) -> None:
         """With several labels a row, each unit's answer counts as one of two classes."""
-        units = self.layer.out_features
-        classes = 2 if batch.targets.dim() == 2 else units
+        units, has_signs = self.layer.out_features, batch.kind is TargetKind.SIGNS
+        classes = 2 if has_signs else units
         if loader not in self._tallies:
             self._tallies[loader] = Tally(classes, is_brief=True)
         tally, count = self._tallies[loader], max(1, len(batch))
@@ -139,11 +140,11 @@ class EvaluatingModule(LightningModule):
             if self.logs_loss:
                 outputs = functional.bipolar_sigmoid(scores)
                 loss += float(functional.row_errors(outputs, slab.signs(units)).sum())
-            if slab.targets.dim() == 2:
+            if has_signs:
                 tally.update(scores.reshape(-1, 1), slab.targets.flatten() > 0)
             else:
                 tally.update(scores, slab.targets)
-        answers = count * (units if batch.targets.dim() == 2 else 1)
+        answers = count * (units if has_signs else 1)
         # Logged here, Lightning averages them for each loader apart.
         options: dict[str, Any] = {"batch_size": len(batch), "sync_dist": True}
         self.log(f"{stage}_accuracy", (tally.hits - hits) / answers, prog_bar=True, **options)

@@ -28,7 +28,7 @@ from perceptron_torch.learning.settings import (
     require_effect,
     require_one_of,
 )
-from perceptron_torch.learning.starts import load
+from perceptron_torch.learning.starts import set_parameters
 from perceptron_torch.learning.states import moved
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
 from perceptron_torch.training import checkpoints
@@ -140,10 +140,14 @@ class PerceptronModule(EvaluatingModule):
         self.trainer.should_stop |= learner.stopping.reason is not None
 
     def on_train_epoch_start(self) -> None:
-        self._is_in_epoch, self._began = True, time.perf_counter() - self._survey_seconds
+        self._began, self._epochs_before = (
+            time.perf_counter() - self._survey_seconds,
+            len(self.history),
+        )
         self._survey_seconds = 0.0
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
+        self._is_in_epoch = True
         with self._starting_over_on_error():
             return self._driver.step(self, self._checked(batch, is_training=True), batch_idx)
 
@@ -169,6 +173,9 @@ class PerceptronModule(EvaluatingModule):
             self._close_epoch()
             self.learner.stopping.restart()
             self._publish()
+        if len(self.history) == self._epochs_before:  # A loader that can be read once is used up.
+            self.trainer.should_stop = True
+            return
         name = self.learner.measure_name
         self.log(f"train_{name}", float(self.history[-1][name]), prog_bar=True, sync_dist=True)
         self.trainer.should_stop |= self.learner.stopping.reason is not None
@@ -187,7 +194,7 @@ class PerceptronModule(EvaluatingModule):
             self._publish()  # In place, so the checkpoint's state dict sees it.
         checkpoint["perceptron"] = {
             "format_version": checkpoints.CHECKPOINT_VERSION,
-            "layer": checkpoints.describe(self.layer),
+            "layer": checkpoints.layer_description(self.layer),
             "learner": self.learner.state_dict(),
             "label_style": dict(vars(self.label_style)),
             "history": self.history,
@@ -254,7 +261,7 @@ class PerceptronModule(EvaluatingModule):
 
     def _publish(self) -> None:
         if self.learner.rows_learned:
-            load(self.layer, self.learner.kept())
+            set_parameters(self.layer, self.learner.kept())
 
     def _learners_threads(self) -> AbstractContextManager[None]:
         return self.learner.threads() if self.encoder is None else nullcontext()

@@ -20,7 +20,7 @@ from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.quality import Quality, Tally
 from perceptron_torch.learning.rule import RuleLearner
 from perceptron_torch.learning.settings import LearnerSettings, RuleSettings
-from perceptron_torch.learning.starts import load, new_layer
+from perceptron_torch.learning.starts import new_layer, set_parameters
 from perceptron_torch.learning.survey import take_survey
 from perceptron_torch.output import text
 from perceptron_torch.saved.model import Model
@@ -143,7 +143,7 @@ class ModelJob:
                     f"model.initial_weights needs {features} weights and then the bias, for each "
                     f"of {layer.out_features} unit(s)"
                 )
-            load(layer, [given[:, :-1], given[:, -1]])
+            set_parameters(layer, [given[:, :-1], given[:, -1]])
         return layer
 
     def _compile_kernels(self) -> None:
