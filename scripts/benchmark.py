@@ -14,6 +14,7 @@ SUITES = {
     "accuracy": "accuracy",
     "pixels": "accuracy",
     "text": "accuracy",
+    "probes": "probes",
     "fit": "rule",
     "variants": "rule",
     "peers": "rule",

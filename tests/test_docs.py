@@ -23,11 +23,22 @@ def test_examples_run_and_links_resolve(page, cli):
         else:
             Path("example.yaml").write_text(code)
             cli(f"{'compare' if 'contenders' in code else 'train'} --config example.yaml")
-    for target in re.findall(r"\]\((?!http)([^)#]+\.\w+)", text):
-        assert (page.parent / target).exists(), target
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+        linked = page.parent / (target or page.name)
+        assert linked.exists(), target
+        headings = (
+            re.findall("^#+ (.*)", linked.read_text(encoding="utf-8"), re.M) if anchor else [""]
+        )
+        assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
 
 
 def test_every_key_is_documented():
     text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
     for group, settings in ("data", DataSettings), ("model", ModelSettings):
         assert [f.name for f in fields(settings) if f"`{group}.{f.name}`" not in text] == []
+
+
+def test_the_architecture_page_names_every_module():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    names = {path.stem for path in ROOT.glob("perceptron_torch/**/[a-z]*.py")}
+    assert [name for name in names if f"`{name}`" not in text] == []

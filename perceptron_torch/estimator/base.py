@@ -30,7 +30,8 @@ from perceptron_torch.learning.states import moved
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
 
 CPU = torch.device("cpu")
-P, R = ParamSpec("P"), TypeVar("R")
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
 def _in_plain_mode(method: Callable[P, R]) -> Callable[P, R]:
