@@ -95,11 +95,14 @@ class Batch:
             places = rows.numbered(*places.indices(len(self))[:2], self.x.device)
         return replace(self, order=places)
 
-    def gathered(self, places: slice | Tensor = slice(None)) -> Self:
+    def gathered(self, places: slice | Tensor = slice(None), as_dense: bool = False) -> Self:
         """The visits at these places, as rows of their own in visiting order."""
         index = places if self.order is None else rows.take(self.order, places)
         row_weights = None if self.row_weights is None else rows.take(self.row_weights, index)
-        x, targets = rows.take(self.x, index), rows.take(self.targets, index)
+        x, targets = (
+            (rows.dense if as_dense else rows.take)(self.x, index),
+            rows.take(self.targets, index),
+        )
         return type(self)(x, targets, self.kind, row_weights)
 
     def slabs(self, width: int = 0, budget: int = rows.SLAB_BYTES) -> Iterator[Self]:

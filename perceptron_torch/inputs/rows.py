@@ -135,6 +135,17 @@ def take(x: Tensor, index: Tensor | slice) -> Tensor:
     return csr(starts, columns, x.values().index_select(0, places), (len(index), x.shape[1]))
 
 
+def dense(x: Tensor, index: Tensor | slice) -> Tensor:
+    """`take(x, index).to_dense()`, which SciPy does several times faster than torch."""
+    if not (x.is_sparse_csr and x.is_cpu and x.dtype in (torch.float32, torch.float64)):
+        return take(x, index).to_dense()
+    from scipy import sparse
+
+    parts = x.values().numpy(), x.col_indices().numpy(), x.crow_indices().numpy()
+    chosen = index if isinstance(index, slice) else index.cpu().numpy()
+    return torch.from_numpy(sparse.csr_array(parts, x.shape)[chosen].toarray())
+
+
 def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     """`x.split(sizes)`, for sparse rows too."""
     if not x.is_sparse_csr:
@@ -161,9 +172,10 @@ def columns(x: Tensor, features: Tensor) -> Tensor:
     if len(features):
         place_of = features.new_full(x.shape[1:], -1)
         place_of[features] = torch.arange(len(features), device=x.device)
-        places, owners = place_of[x.col_indices()], torch.repeat_interleave(x.crow_indices().diff())
-        wanted = places >= 0
-        values.index_put_((owners[wanted], places[wanted]), x.values()[wanted], accumulate=True)
+        places = place_of.index_select(0, x.col_indices())
+        entries = (places >= 0).nonzero()[:, 0]
+        owners = torch.searchsorted(x.crow_indices().long(), entries, right=True) - 1
+        values.index_put_((owners, places[entries]), x.values()[entries], accumulate=True)
     return values
 
 

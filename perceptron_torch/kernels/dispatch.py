@@ -106,8 +106,8 @@ def _pieces(
             order = rows.send(_order_of(batch, part), device).contiguous()
             yield Batch(x, batch.targets, batch.kind, batch.row_weights, order), rule
             continue
-        piece = batch.gathered(part)
-        staged = _readable(piece.x.to_dense() if fills_zeros else piece.x, weight, module)
+        piece = batch.gathered(part, as_dense=fills_zeros)
+        staged = _readable(piece.x, weight, module)
         piece = replace(piece, x=staged, order=rows.numbered(0, len(piece), device)).to(device)
         if standardizer is None or module.STANDARDIZES:
             yield piece, rule

@@ -4,6 +4,7 @@ A score is always summed the same way: feature j goes to lane j mod lanes, then 
 folded in halves. So its bits do not depend on the tile, block, batch or thread that computed it.
 """
 
+from functools import reduce
 from typing import Any
 
 from numba import types
@@ -81,18 +82,20 @@ prefetching_narrow_tile = _tile_scorer(1, prefetched_rows=TILE_ROWS)
 
 
 @intrinsic
-def add_dense_row(_: Any, target: Any, unit: Any, step: Any, x: Any, row: Any) -> Any:
-    """target[unit] += step * x[row]"""
+def add_dense_row(_: Any, targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> Any:
+    """target[unit] += step * x[row] for each target and its step, reading the row once."""
 
-    def emit(builder: Any, target: Array, unit: Any, step: Any, x: Array, row: Any) -> None:
-        vectors = Vectors(builder, target.dtype)
-        steps, source, sums = vectors.splat(step), x.address(row), target.address(unit)
-        for offset, mask in vectors.sweep(target.shape[1]):
+    def emit(builder: Any, targets: list[Array], unit: Any, steps: Any, x: Array, row: Any) -> None:
+        vectors, source = Vectors(builder, targets[0].dtype), x.address(row)
+        sizes = [vectors.splat(step) for step in cgutils.unpack_tuple(builder, steps)]
+        unit_rows = [target.address(unit) for target in targets]
+        for offset, mask in vectors.sweep(targets[0].shape[1]):
             features = vectors.load(x, source, offset, mask)
-            old = vectors.load(target, sums, offset, mask)
-            vectors.store(vectors.multiply_add(steps, features, old), sums, offset, mask)
+            for target, size, sums in zip(targets, sizes, unit_rows, strict=True):
+                old = vectors.load(target, sums, offset, mask)
+                vectors.store(vectors.multiply_add(size, features, old), sums, offset, mask)
 
-    return emitter(types.none(target, types.int64, target.dtype, x, types.int64), emit)
+    return emitter(types.none(targets, types.int64, steps, x, types.int64), emit)
 
 
 @intrinsic
@@ -101,11 +104,20 @@ def dense_length(_: Any, x: Any, row: Any, weight: Any) -> Any:
 
     def emit(builder: Any, x: Array, row: Any, weight: Array) -> Any:
         vectors = Vectors(builder, weight.dtype)
-        total, source = cgutils.alloca_once_value(builder, vectors.zero), x.address(row)
+        # Four sums take turns, so that no addition waits for the one before it.
+        sums, source = (
+            [cgutils.alloca_once_value(builder, vectors.zero) for _ in range(4)],
+            x.address(row),
+        )
         for offset, mask in vectors.sweep(weight.shape[1]):
-            features = vectors.load(x, source, offset, mask)
-            builder.store(vectors.multiply_add(features, features, builder.load(total)), total)
-        return vectors.sum_each([builder.load(total)])[0]
+            features, (first, *others) = (
+                vectors.load(x, source, offset, mask),
+                map(builder.load, sums),
+            )
+            added = vectors.multiply_add(features, features, first)
+            for total, value in zip(sums, [*others, added], strict=True):
+                builder.store(value, total)
+        return vectors.sum_each([reduce(builder.fadd, map(builder.load, sums))])[0]
 
     return emitter(weight.dtype(x, types.int64, weight), emit)
 

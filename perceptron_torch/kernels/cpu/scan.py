@@ -61,13 +61,14 @@ def _move(job: Job, place: int, unit: int, step: Any) -> None:
     if len(job.row_weights) and job.row_weights[row] == 0:
         return
     job.updated[place] = True
-    add_row(job.weight, unit, step, job.x, row)
     if job.has_bias:
         job.bias[unit] += step
     if len(job.weight_lag):
         late_step = job.weight.dtype.type(job.seen + place) * step
-        add_row(job.weight_lag, unit, late_step, job.x, row)
+        add_row((job.weight, job.weight_lag), unit, (step, late_step), job.x, row)
         job.bias_lag[unit] += late_step
+    else:
+        add_row((job.weight,), unit, (step,), job.x, row)
 
 
 @compiled

@@ -130,14 +130,19 @@ def rescore(
 
 
 @_chosen_by_type
-def add_row(target: Any, unit: Any, step: Any, x: Any, row: Any) -> Any:
-    """target[unit] += step * x[row]"""
+def add_row(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> Any:
+    """target[unit] += step * x[row], for one or two targets and their steps."""
 
-    def dense_rows(target: Any, unit: Any, step: Any, x: Any, row: Any) -> None:
-        dense.add_dense_row(target, unit, step, x, row)
+    def dense_rows(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> None:
+        dense.add_dense_row(targets, unit, steps, x, row)
 
-    def sparse_rows(target: Any, unit: Any, step: Any, x: Any, row: Any) -> None:
-        sparse.add_sparse_row(x[1], x[2], x[0][row], x[0][row + 1], target, unit, step)
+    count = len(targets)
+
+    def sparse_rows(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> None:
+        start, stop = x[0][row], x[0][row + 1]
+        sparse.add_sparse_row(x[1], x[2], start, stop, targets[0], unit, steps[0])
+        if count == 2:
+            sparse.add_sparse_row(x[1], x[2], start, stop, targets[-1], unit, steps[-1])
 
     return dense_rows if _is_dense(x) else sparse_rows
 

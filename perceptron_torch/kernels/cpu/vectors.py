@@ -189,10 +189,14 @@ def emitter(signature: Any, emit: Any) -> tuple[Any, Any]:
     """What an intrinsic returns: `emit(builder, *arguments)` gets its arrays as `Array`."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        arguments = [
-            Array(context, builder, kind, value) if isinstance(kind, _ARRAYS) else value
-            for kind, value in zip(signature.args, values, strict=True)
-        ]
+        def wrapped(kind: Any, value: Any) -> Any:
+            if isinstance(kind, _ARRAYS):
+                return Array(context, builder, kind, value)
+            if isinstance(kind, types.BaseTuple) and isinstance(kind[0], types.Array):
+                return list(map(wrapped, kind, cgutils.unpack_tuple(builder, value)))
+            return value
+
+        arguments = list(map(wrapped, signature.args, values))
         result = emit(builder, *arguments)
         return context.get_dummy_value() if result is None else result
 
