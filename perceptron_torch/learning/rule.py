@@ -234,7 +234,7 @@ class RuleLearner(Learner):
 
     def _least_fall(self, count: int) -> float:
         """What a review must show. The fewer the rows, the more of a fall is only overfitting."""
-        if count < 8 * self._values_in_a_row:
+        if count < 8 * self.weights.weight.shape[1]:
             return 0.008
         return 0.004 if count < 2 * self.weights.weight.numel() else 0.002
 
