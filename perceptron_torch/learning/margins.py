@@ -1,6 +1,7 @@
 """The length of a typical row, and the margin that `margin="auto"` makes of it."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
 
@@ -23,8 +24,8 @@ class Lengths:
     longest: float  # A row longer than this probably has a wild cell.
 
     @classmethod
-    def of(cls, x: Tensor, earlier: Self | None = None) -> Self:
-        lengths = rows.squared_lengths(x).cpu().numpy().astype(np.float64)
+    def of(cls, slabs: Iterable[Tensor], earlier: Self | None = None) -> Self:
+        lengths = torch.cat(list(map(rows.squared_lengths, slabs))).cpu().numpy().astype(np.float64)
         filled = np.sort(lengths[lengths != 0])
         longest = _LONGEST_PER_MEDIAN * filled[(len(filled) - 1) // 2] if len(filled) else 1.0
         if earlier is not None and earlier.typical > 0 and len(lengths) < 3:
@@ -52,7 +53,7 @@ class RunningMargin:
         if len(batch) == 0:
             return self
         survey = take_survey([batch])
-        length = Lengths.of(survey.sample.x.to(dtype)).typical
+        length = Lengths.of([survey.sample.x.to(dtype)]).typical
         if not math.isfinite(length):
             return self  # Training goes on to name the row.
         count, weight = self.rows + survey.rows, survey.total_weight / survey.rows

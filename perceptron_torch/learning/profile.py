@@ -21,6 +21,7 @@ from perceptron_torch.learning.survey import Survey, required_classes, take_surv
 
 # A stream's first rows are all measured. After those, small batches are measured now and then.
 _FIRST_ROWS, _MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED = 2048, 8192, 32
+_SLAB_BYTES = 256 << 10
 _LATEST_ROWS = 192  # Features that are being learned shift within a few batches.
 _PLAIN_STATE = (
     "standardizes",
@@ -157,9 +158,10 @@ class Profile:
             latest = Statistics.of(sample, batches, dtype, earlier)
             statistics = earlier.merged(latest, share) if earlier else latest
             standardizer = statistics.standardizer(self.centres, self.most_values)
+        seen_as = standardizer.apply if standardizer else lambda x: x.to(dtype)
         sample = thinned(sample)
-        seen_as = standardizer.apply(sample) if standardizer else sample.to(dtype)
-        lengths = Lengths.of(seen_as, self.lengths)
+        parts = rows.slabs(sample.shape[0], rows.row_bytes(sample), _SLAB_BYTES)
+        lengths = Lengths.of((seen_as(rows.take(sample, part)) for part in parts), self.lengths)
         if not math.isfinite(lengths.typical + lengths.longest):
             for batch in batches:
                 rows.require_finite(batch.x, among=batch.order)

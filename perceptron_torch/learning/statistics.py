@@ -53,7 +53,10 @@ class Statistics:
 
         mean, deviation = torch.zeros_like(frequency), torch.zeros_like(frequency)
         if len(centred):
-            mean[centred], deviation[centred] = _moments(_tamed(values, earlier, centred))
+            # Some features at a time, to keep the copies small.
+            for part in rows.slabs(len(centred), 4 * len(values), _SLAB_BYTES // 2):
+                some = centred[part]
+                mean[some], deviation[some] = _moments(_tamed(values[:, part], earlier, some))
             unmeasured = centred[deviation[centred] == 0]
             if len(unmeasured):  # Constant, or so rare that the sample missed it.
                 reach = _farthest(batches, unmeasured, mean[unmeasured])
@@ -121,7 +124,7 @@ def thinned(sample: Tensor) -> Tensor:
 def _is_mostly_zeros(sample: Tensor) -> bool:
     if sample.shape[1] <= _MOSTLY_ZEROS_FEATURES:
         return False
-    values = int((sample.values() if sample.is_sparse_csr else sample).count_nonzero())
+    values = rows.count_true(sample.values() if sample.is_sparse_csr else sample)
     if values == 0:
         return sample.is_sparse_csr
     return values < _MOSTLY_ZEROS_DENSITY * sample.numel()
@@ -145,10 +148,13 @@ def _tamed(values: Tensor, earlier: Statistics | None, features: Tensor) -> Tens
     else:
         return values.clone()
     slack = torch.where(slack > 0, slack, math.inf)  # A rare feature's values are not wild.
-    if not ((values.amax(dim=0) > high + slack) | (values.amin(dim=0) < low - slack)).any():
-        return values.clone()
-    usual = values.clamp(low, high)
-    return torch.where((values - usual).abs() > slack, usual, values)
+    is_wild = (values.amax(dim=0) > high + slack) | (values.amin(dim=0) < low - slack)
+    tamed, wild = values.clone(), is_wild.nonzero()[:, 0]
+    if len(wild):
+        cells = values[:, wild]
+        usual = cells.clamp(low[wild], high[wild])
+        tamed[:, wild] = torch.where((cells - usual).abs() > slack[wild], usual, cells)
+    return tamed
 
 
 def _moments(values: Tensor) -> tuple[Tensor, Tensor]:
