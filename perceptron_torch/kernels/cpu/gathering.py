@@ -18,7 +18,7 @@ from perceptron_torch.kernels.cpu.pool import pool
 from perceptron_torch.kernels.threads import available
 
 UNCACHED_BYTES = 24 << 20
-BUFFER_BYTES = 512 << 10
+BUFFER_BYTES = 1 << 20
 _LONGEST_ROW_BYTES = 112  # Longer rows cost more to copy than to wait for.
 
 
