@@ -23,7 +23,8 @@ def test_examples_run_and_links_resolve(page, cli):
         else:
             Path("example.yaml").write_text(code)
             cli(f"{'compare' if 'contenders' in code else 'train'} --config example.yaml")
-    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose):
         linked = page.parent / (target or page.name)
         assert linked.exists(), target
         headings = (
