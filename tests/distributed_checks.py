@@ -1,5 +1,6 @@
 """Run by `test_processes.py` on two ranks."""
 
+import gc
 from pathlib import Path
 
 import lightning_setup
@@ -99,3 +100,7 @@ if __name__ == "__main__":
         check_the_probe_callback()
     check_the_rule_in_a_users_own_job(dist.get_rank())
     Path(f"rank{dist.get_rank()}.ok").touch()
+    # Gloo's threads abort the process if they still hold a tensor while Python shuts down.
+    dist.barrier()
+    gc.collect()
+    dist.destroy_process_group()
