@@ -13,6 +13,7 @@ from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, TEXT, Column
 from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.targets import unit_count
 
 
 @dataclass
@@ -27,6 +28,14 @@ class Preprocessing:
     image_shape: list[int] | None = None
     first_index: int | None = None
     label_column: int | None = None
+    is_multi_label: bool = False  # Then `classes` are the labels, of which a row has any number.
+    label_separator: str | None = None
+
+    @property
+    def units(self) -> int:
+        """The layer's outputs: one for each label or class, but two classes share one."""
+        count = len(self.classes.values)
+        return count if self.is_multi_label else unit_count(count)
 
     @property
     def features(self) -> int:
@@ -99,7 +108,10 @@ class Preprocessing:
 
     def describe(self) -> dict[str, Any]:
         """All but the tensors, as JSON values."""
-        plain = {key: value for key, value in vars(self).items() if key not in ("scaling", "fill")}
+        left_out = ["scaling", "fill"]
+        if not self.is_multi_label:  # Earlier runs resume only if their description is the same.
+            left_out += "is_multi_label", "label_separator"
+        plain = {key: value for key, value in vars(self).items() if key not in left_out}
         return plain | {"classes": asdict(self.classes), "columns": list(map(asdict, self.columns))}
 
     def tensors(self) -> dict[str, Tensor]:

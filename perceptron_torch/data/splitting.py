@@ -20,10 +20,12 @@ class Split:
     """Rows ready for a model. Those left on disk are picked out and scaled as they are read."""
 
     x: Tensor
-    y: Tensor  # Class indices.
+    y: Tensor  # Class indices (rows,), or for several labels a row a bool matrix (rows, labels).
     source_rows: Tensor  # Where in its file each row is.
     pending: Scaling | None = None  # If set, `x` is the whole file, unscaled.
     is_table: bool = False
+    weights: Tensor | None = None  # float32 (rows,)
+    groups: Tensor | None = None  # int64 (rows,). Rows of one group belong together.
 
     def __len__(self) -> int:
         return len(self.y)
@@ -46,7 +48,8 @@ class Split:
         if self.is_table and x.is_sparse_csr and x.numel() <= _MOST_CELLS_SUMMED_DENSE:
             parts = (rows.take(x, p).to_dense() for p in rows.slabs(len(self), 4 * x.shape[1]))
         checksum = 0
-        for tensor in chain(parts, [self.y, self.source_rows]):
+        given = [tensor for tensor in (self.weights, self.groups) if tensor is not None]
+        for tensor in chain(parts, [self.y, self.source_rows], given):
             for part in rows.slabs(len(tensor), 8 * max(1, tensor[:1].numel())):
                 checksum = zlib.crc32(
                     tensor[part].contiguous().view(torch.uint8).numpy().data, checksum

@@ -26,7 +26,6 @@ from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.settings import MISSING
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
-from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.layers import (
     KINDS,
     Layer,
@@ -59,11 +58,22 @@ class Model:
         classes: Any,
         temperature: float | None,
         feature_names: Sequence[str] | None = None,
+        fill: Any = None,
+        is_multi_label: bool = False,
     ) -> Self:
-        """A model whose layer takes rows as they are. `classes` are the labels in class order."""
+        """A model whose layer takes rows as they are.
+
+        `classes` are the labels in the order of their units. `fill` (features,) stands in for
+        missing values, and is zeros by default.
+        """
         scaling = Scaling.none(layer.in_features)
+        fill = torch.as_tensor(scaling.center if fill is None else fill).cpu().double().clone()
         preprocessing = Preprocessing(
-            Categories.of_array(classes), scaling, scaling.center.clone(), list(MISSING)
+            Categories.of_array(classes),
+            scaling,
+            fill,
+            list(MISSING),
+            is_multi_label=is_multi_label,
         )
         if feature_names is not None:
             names, label = [str(name) for name in feature_names], "label"
@@ -247,7 +257,7 @@ def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
         raise ValueError("its columns and its scaling differ in number")
     layer = KINDS[described["kind"]](
         in_features=preprocessing.features,
-        out_features=unit_count(len(preprocessing.classes.values)),
+        out_features=preprocessing.units,
         device="meta",  # Nothing is allocated for sizes that the file merely claims.
         **described["layer"],
     )
