@@ -37,16 +37,18 @@ def class_indices(scores: Tensor) -> Tensor:
     return decide(scores).clamp(min=0)
 
 
-def probabilities(scores: Tensor, temperature: float) -> Tensor:
+def probabilities(scores: Tensor, temperature: float, is_multi_label: bool = False) -> Tensor:
     """Scores (..., units) to (..., classes): softmax(scores / temperature).
 
     One unit gives [1 - p, p], with p = sigmoid(score / temperature). The most probable class is
-    always the predicted one.
+    always the predicted one. With `is_multi_label`, each unit gives its own label's p.
 
     >>> probabilities(torch.tensor([[0.0], [2.0]]), temperature=2.0)
     tensor([[0.5000, 0.5000],
             [0.2689, 0.7311]])
     """
+    if is_multi_label:
+        return torch.sigmoid(scores / temperature)
     if scores.shape[-1] == 1:
         scores = torch.cat([torch.zeros_like(scores), scores], dim=-1)
     shares = torch.softmax(scores / temperature, dim=-1)

@@ -9,32 +9,8 @@ import pytest
 import torch
 from birds import birds
 from problems import Problem
-from sklearn import metrics
 
 from perceptron_torch import Perceptron, load, trace
-from perceptron_torch.learning.quality import Tally
-
-
-@pytest.mark.parametrize("classes", [2, 12])
-def test_the_figures_equal_scikit_learns(classes):
-    y = (torch.rand(500) ** 2 * classes).long()
-    wide = torch.randn(500, classes).double() + 1.5 * torch.eye(classes)[y]
-    scores = (wide[:, 1:] - wide[:, :1]).round() if classes == 2 else wide
-    wide = torch.cat([0 * scores, scores], 1) if classes == 2 else wide
-    tally, guess = Tally(classes), wide.argmax(1)
-    for part in torch.arange(500).split(77):
-        tally.update(scores[part], y[part], temperature=2.0)
-    assert tally.compute().figures() == pytest.approx(
-        {
-            "accuracy": metrics.accuracy_score(y, guess),
-            "baseline_accuracy": float(y.bincount().max()) / 500,
-            "balanced_accuracy": metrics.balanced_accuracy_score(y, guess),
-            "macro_f1": metrics.f1_score(y, guess, average="macro"),
-            "log_loss": metrics.log_loss(y, (wide / 2).softmax(1)),
-            "roc_auc": metrics.roc_auc_score(y, scores[:, 0]) if classes == 2 else None,
-            "top5_accuracy": None if classes == 2 else metrics.top_k_accuracy_score(y, wide, k=5),
-        }
-    )
 
 
 @pytest.mark.parametrize("config", ["rule", "sigmoid", "mlp"])

@@ -81,6 +81,6 @@ PerceptronRule(Perceptron(2, 1).parameters())
 assert not {"lightning", "sklearn", "numba", "torch._dynamo"} & set(sys.modules)
 from perceptron_torch import PerceptronClassifier
 PerceptronClassifier().fit([[0.0], [1.0]], [0, 1])
-assert not {"lightning", "torch._dynamo"} & set(sys.modules)
+assert not {"lightning", "torchmetrics", "torch._dynamo"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)

@@ -35,7 +35,7 @@ def test_a_new_process_and_onnx_repeat_the_runs_predictions(cli, config):
 import sys
 from perceptron_torch.cli import main
 assert main("predict --model run --data birds.csv --output out.csv".split()) == 0
-assert "lightning" not in sys.modules
+assert not {"lightning", "torchmetrics"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", program], check=True)
     written, own = pd.read_csv("out.csv"), pd.read_csv("run/test_predictions.csv")

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from perceptron_torch.inputs.loaded import Loaded, main_output
 from perceptron_torch.inputs.targets import IGNORED
-from perceptron_torch.learning.quality import is_among_top
 from perceptron_torch.learning.settings import require_one_of
+from perceptron_torch.metrics import is_among_top
 from perceptron_torch.output import text
 from perceptron_torch.probe.streaming import Probe
 

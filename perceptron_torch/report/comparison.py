@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from perceptron_torch.data.dataset import Dataset
-from perceptron_torch.learning.quality import Quality
+from perceptron_torch.metrics import Quality
 from perceptron_torch.report.environment import environment
 from perceptron_torch.training.config_files import SHIPPED
 from perceptron_torch.training.one_model import TrainedModel

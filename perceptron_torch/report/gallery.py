@@ -6,8 +6,8 @@ from functools import partial
 from matplotlib.axes import Axes
 
 from perceptron_torch.data.dataset import Dataset
-from perceptron_torch.learning.quality import Quality
 from perceptron_torch.learning.starts import is_deep
+from perceptron_torch.metrics import Quality
 from perceptron_torch.report import pictures, weights
 from perceptron_torch.training.one_model import TrainedModel
 

@@ -1,12 +1,14 @@
 """Results as text for a terminal."""
 
+from __future__ import annotations
+
 from typing import TYPE_CHECKING, Any
 
-from perceptron_torch.learning.quality import Quality
 from perceptron_torch.learning.stopping import CONVERGED, EPOCH_LIMIT, PLATEAU
 from perceptron_torch.output import text
 
 if TYPE_CHECKING:
+    from perceptron_torch.metrics import Quality
     from perceptron_torch.report.comparison import Comparison
     from perceptron_torch.training.recorded_run import RecordedRun
 
@@ -28,7 +30,7 @@ _STOPS = {
 }
 
 
-def of_run(run: "RecordedRun") -> str:
+def of_run(run: RecordedRun) -> str:
     trained = run.trained
     reason = _STOPS.get(trained.stop_reason, "needs no more")
     if trained.stop_reason == EPOCH_LIMIT and "mistakes" in trained.history[-1]:
@@ -48,7 +50,7 @@ def of_run(run: "RecordedRun") -> str:
         f"Worst recall: {recall:.4f}, for {text.printable(labels[worst], 40)} "
         f"({round(recall * count):,} of its {count:,} {name} rows found)"
     )
-    is_rare = count < quality.class_figures["rows"].mean() / 2
+    is_rare = count < quality.class_figures["rows"].double().mean() / 2
     settings = run.job.settings
     can_weigh = "class_weight" in settings.effective_keys and settings.class_weight is None
     if recall < _POOR_RECALL and is_rare and can_weigh:
@@ -88,7 +90,7 @@ def _headline(quality: Quality) -> str:
     return ", ".join(f"{title} {value:.4f}" for title, value in figures if value is not None)
 
 
-def comparison_tables(comparison: "Comparison") -> list[list[list[str]]]:
+def comparison_tables(comparison: Comparison) -> list[list[list[str]]]:
     """How good and how costly each contender is. Each table starts with its heading."""
 
     def column(key: str, spec: str = "") -> list[str]:
@@ -120,7 +122,7 @@ def comparison_tables(comparison: "Comparison") -> list[list[list[str]]]:
     return tables
 
 
-def of_comparison(comparison: "Comparison") -> str:
+def of_comparison(comparison: Comparison) -> str:
     failures = [
         text.printable(f"{row['contender']} failed on {row['device']}: {row['error']}", 400)
         for row in comparison.rows

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +13,11 @@ from torch import Tensor
 from perceptron_torch.data.raw import Raw, Table
 from perceptron_torch.data.reading import Reading
 from perceptron_torch.functional import class_indices, probabilities
-from perceptron_torch.learning.quality import Quality, Tally
 from perceptron_torch.output import text
 from perceptron_torch.saved.model import Model
+
+if TYPE_CHECKING:
+    from perceptron_torch.metrics import Quality
 
 
 @dataclass
@@ -50,8 +52,10 @@ def write_predictions(
     return count
 
 
-def evaluate(model: Model, reading: Reading) -> tuple[Quality, int]:
+def evaluate(model: Model, reading: Reading) -> tuple["Quality", int]:
     """The quality on the source's rows, and their number."""
+    from perceptron_torch.metrics import Tally  # Slow to import, and `predict` has no use for it.
+
     tally, count = Tally(len(model.classes)), 0
     for raw in reading:
         true = reading.targets(raw)

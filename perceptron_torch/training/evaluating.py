@@ -14,8 +14,7 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.loaded import Loaded, main_output
 from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.layers import Layer
-from perceptron_torch.learning.quality import Quality, Tally
-from perceptron_torch.learning.ranks import Ranks
+from perceptron_torch.metrics import Quality, Tally
 
 _SCORE_BYTES = 8 << 20
 
@@ -129,39 +128,36 @@ class EvaluatingModule(LightningModule):
             yield self._scores(slab.x), slab
 
     def _judge(self, stage: str, batch: Batch, loader: int) -> None:
-        """With several labels a row, each unit's answer counts as one of two classes."""
-        units, has_signs = self.layer.out_features, batch.kind is TargetKind.SIGNS
-        classes = 2 if has_signs else units
+        units, loss = self.layer.out_features, 0.0
+        has_signs = batch.kind is TargetKind.SIGNS
+        is_multi_label = has_signs and units > 1
         if loader not in self._tallies:
-            self._tallies[loader] = Tally(classes, is_brief=True)
-        tally, count = self._tallies[loader], max(1, len(batch))
-        hits, loss = tally.hits, 0.0
+            self._tallies[loader] = Tally(
+                max(2, units),
+                is_multi_label,
+                is_brief=True,
+                across_ranks=self.trainer.world_size > 1,
+            )
         for scores, slab in self._scored_slabs(batch):
             if self.logs_loss:
                 outputs = functional.bipolar_sigmoid(scores)
                 loss += float(functional.row_errors(outputs, slab.signs(units)).sum())
-            if has_signs:
-                tally.update(scores.reshape(-1, 1), slab.targets.flatten() > 0)
-            else:
-                tally.update(scores, slab.targets)
-        answers = count * (units if has_signs else 1)
-        # Logged here, Lightning averages them for each loader apart.
-        options: dict[str, Any] = {"batch_size": len(batch), "sync_dist": True}
-        self.log(f"{stage}_accuracy", (tally.hits - hits) / answers, prog_bar=True, **options)
-        if self.logs_loss:
-            self.log(f"{stage}_loss", loss / count, **options)
+            true = slab.targets.squeeze(1) > 0 if has_signs else slab.targets
+            self._tallies[loader].update(scores, true)
+        if self.logs_loss:  # Logged here, Lightning averages it for each loader apart.
+            mean = loss / max(1, len(batch))
+            self.log(f"{stage}_loss", mean, batch_size=len(batch), sync_dist=True)
 
     def _report(self, stage: str) -> None:
         tallies, self._tallies = self._tallies, {}
         for loader, tally in sorted(tallies.items()):
-            quality = tally.compute(Ranks(self.trainer.world_size))
+            quality = tally.compute()
             suffix = f"/dataloader_idx_{loader}" if len(tallies) > 1 else ""
             self.quality[stage + suffix] = quality
             if loader == 0:
                 self.quality[stage] = quality
-            self.log(
-                f"{stage}_macro_f1{suffix}",
-                quality.macro_f1,
-                sync_dist=True,
-                add_dataloader_idx=False,
-            )
+            options: dict[str, Any] = {"sync_dist": True, "add_dataloader_idx": False}
+            self.log(f"{stage}_accuracy{suffix}", quality.accuracy, prog_bar=True, **options)
+            self.log(f"{stage}_macro_f1{suffix}", quality.macro_f1, **options)
+            if quality.micro_f1 is not None:
+                self.log(f"{stage}_micro_f1{suffix}", quality.micro_f1, **options)

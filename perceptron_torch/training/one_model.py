@@ -17,11 +17,11 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.layers import Layer, Perceptron
 from perceptron_torch.learning.calibration import Evidence
 from perceptron_torch.learning.orders import Orders
-from perceptron_torch.learning.quality import Quality, Tally
 from perceptron_torch.learning.rule import RuleLearner
 from perceptron_torch.learning.settings import LearnerSettings, RuleSettings
 from perceptron_torch.learning.starts import new_layer, set_parameters
 from perceptron_torch.learning.survey import take_survey
+from perceptron_torch.metrics import Quality, Tally
 from perceptron_torch.output import text
 from perceptron_torch.saved.model import Model
 from perceptron_torch.training.batches import Batches, Cutting, SplitData

@@ -9,8 +9,8 @@ import torch
 from lightning.pytorch.utilities import rank_zero_only
 
 from perceptron_torch.data.dataset import Dataset, load_dataset
-from perceptron_torch.learning.quality import Quality
 from perceptron_torch.learning.replay import Visit, replay
+from perceptron_torch.metrics import Quality
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
 from perceptron_torch.training import folder

@@ -12,8 +12,8 @@ from tqdm import tqdm
 
 from perceptron_torch.data.dataset import Dataset, Source
 from perceptron_torch.data.settings import DataSettings
-from perceptron_torch.learning.quality import Quality
 from perceptron_torch.learning.settings import MAX_EPOCHS
+from perceptron_torch.metrics import Quality
 from perceptron_torch.training.config_files import SHIPPED, find_config, is_resolved
 from perceptron_torch.training.one_model import ModelJob, TrainedModel
 from perceptron_torch.training.settings import ModelSettings
