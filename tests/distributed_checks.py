@@ -71,6 +71,16 @@ def check_the_probe_callback():
     fit(2, saver)
     assert_same_bits(fit(4, checkpoint=saver.best_model_path), whole)
 
+    class SkipsOnOneRank(Host):
+        def training_step(self, batch, batch_idx):
+            if batch_idx or self.global_rank:
+                self.unused(batch[0])
+            return super().training_step(batch)
+
+    callback = ProbeCallback("unused", 8)
+    on_two_ranks(1, callbacks=[callback]).fit(SkipsOnOneRank(), host_batches())
+    assert from_both(callback.probes["unused"].rows_seen) == [300, 300]
+
 
 def check_the_rule_in_a_users_own_job(rank):
     problem = Problem(rows=(40, 10)[rank], seed=rank, dtype=torch.float64)

@@ -4,15 +4,10 @@ import pickle
 
 import pytest
 import torch
-from hosts import Host, host_batches
-from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning_setup import trainer
 from problems import assert_same_bits
 from torch import nn
 
-from perceptron_torch import Probe, ProbeCallback, probe_layers
-
-pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+from perceptron_torch import Probe
 
 
 def activations(count=1500, classes=6):
@@ -116,81 +111,6 @@ def test_a_compiled_host_is_unaffected():
         encoder.weight.grad, torch.autograd.grad(encoder(x).square().mean(), encoder.weight)[0]
     )
     assert_same_bits(probe.scores(x), streamed(encoder(x), y, batch=200).scores(x))
-
-
-def fit_host(callbacks, epochs=3, validation=None, **options):
-    torch.manual_seed(0)
-    host = Host()
-    saves = any(isinstance(callback, ModelCheckpoint) for callback in callbacks)
-    fitter = trainer(epochs, callbacks=callbacks, enable_checkpointing=saves)
-    fitter.fit(host, host_batches(), validation or host_batches(seed=1), **options)
-    return host, fitter.callback_metrics
-
-
-def test_the_callback_logs_each_layer_and_loader_and_leaves_the_host_alone():
-    wrong = [(x, (y + 1) % 8) for x, y in host_batches(seed=1)]
-    validation = [host_batches(seed=1), torch.utils.data.DataLoader(wrong, batch_size=None)]
-    callback, alone = (ProbeCallback(["body.0", "body"], 8) for _ in range(2))
-    host, logged = fit_host([callback], validation=validation)
-    assert_same_bits(host.state_dict(), fit_host([], validation=validation)[0].state_dict())
-    for name in "body.0", "body":
-        top1, top5 = (
-            logged[f"probe/{name}/val_{k}accuracy/dataloader_idx_0"] for k in ("", "top5_")
-        )
-        assert 0.9 < top1 <= top5 and logged[f"probe/{name}/val_accuracy/dataloader_idx_1"] < 0.1
-    fit_host([alone])  # Other validation rows, the same probes.
-    assert_same_bits(callback.state_dict(), alone.state_dict())
-    assert not any(module._forward_hooks for module in host.modules())
-
-
-def test_the_callback_survives_a_resume(tmp_path):
-    whole, first, second = (ProbeCallback("body", 8) for _ in range(3))
-    fit_host([whole], 4)
-    fit_host([first, saver := ModelCheckpoint(tmp_path)], 2)
-    fit_host([second], 4, ckpt_path=saver.best_model_path, weights_only=True)
-    assert_same_bits(second.state_dict(), whole.state_dict())
-
-
-def test_the_callback_names_what_is_wrong():
-    for callback, message in [
-        (ProbeCallback("bodies", 8), "no submodule bodies; it has body, body.0"),
-        (ProbeCallback("body", 8, labels=lambda batch: batch[1][:3]), "set pool= or labels="),
-        (ProbeCallback("unused", 8), "did not run"),
-    ]:
-        with pytest.raises(ValueError, match=message):
-            fit_host([callback])
-
-
-class Reader(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embedding, self.dropout, self.calls = nn.Embedding(5, 16), nn.Dropout(0.9), 0
-
-    def forward(self, input_ids, attention_mask):
-        self.calls += 1
-        return self.dropout(self.embedding(input_ids))
-
-
-@pytest.mark.parametrize(
-    ("pool", "labels"),
-    [("mean", None), ("max", None), ("first", None), ("last", None), ("mean", "tags")],
-)
-def test_layers_are_probed_from_one_pass_an_epoch_heeding_the_mask(pool, labels):
-    y, mask = torch.arange(400) % 5, torch.tensor([0, 1, 1, 0, 0, 0]).expand(400, 6)
-    tokens = torch.where(mask > 0, y[:, None], torch.randint(5, (400, 6)))
-    columns = {"input_ids": tokens, "attention_mask": mask}
-    columns |= {"tags": tokens.where(mask > 0, -100)} if labels else {"labels": y}
-    batches = [
-        {name: t[start : start + 100] for name, t in columns.items()}
-        for start in range(0, 400, 100)
-    ]
-    model = Reader()
-    names = ["embedding", "dropout"]
-    found = probe_layers(
-        model, names, 5, batches[:3], batches[3:], epochs=2, pool=pool, labels=labels
-    )
-    assert found == {"embedding": 1, "dropout": 1}
-    assert model.calls == 2 * 3 + 1 and model.training and model.dropout.training
 
 
 @pytest.mark.parametrize("batch", [4, 200])

@@ -1,74 +1,206 @@
 """Probing the layers of a trained model, without Lightning."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
-from itertools import chain
+import warnings
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import closing
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from scipy.stats import binomtest
+from sklearn.exceptions import ConvergenceWarning
 from torch import Tensor, nn
+from tqdm.auto import tqdm
 
-from perceptron_torch.inputs.loaded import Loaded
+from perceptron_torch.estimator import PerceptronClassifier
+from perceptron_torch.inputs.rows import as_rows
 from perceptron_torch.learning.settings import require_count
-from perceptron_torch.probe.taps import Labels, Pool, Taps
+from perceptron_torch.metrics import Tally
+from perceptron_torch.output import text
+from perceptron_torch.probe.store import FeatureStore
+from perceptron_torch.probe.streaming import Probe
+from perceptron_torch.probe.taps import Labels, Pool, Taps, evaluating, is_labelled
+
+_TRAIN = None  # The training loader's name among those of the test loaders.
+_SCORED_AT_ONCE = 512
+
+
+class LayerAccuracies(dict[str, float]):
+    """Each layer's accuracy, for the first label set and the first test loader.
+
+    Attributes:
+        probes: The fitted `Probe` of each layer, and of each (layer, name) of named label sets.
+        records: A dict for each layer, label set and test loader, for `pandas.DataFrame`.
+    """
+
+    def __init__(self) -> None:
+        self._estimators: dict[str | tuple[str, str], PerceptronClassifier] = {}
+        self.records: list[dict[str, Any]] = []
+
+    @cached_property
+    def probes(self) -> dict[str | tuple[str, str], Probe]:
+        return {key: Probe.from_estimator(fit) for key, fit in self._estimators.items()}  # type: ignore
 
 
 def probe_layers(
     model: nn.Module,
     layers: Sequence[str] | str,
-    classes: int,
-    train_loader: Iterable[Any],
-    test_loader: Iterable[Any],
+    classes: Any = None,
+    train_loader: Any = None,
+    test_loader: Any = None,
     *,
-    epochs: int = 4,
-    labels: Labels = None,
+    labels: Labels | Mapping[str, Labels] = None,
     pool: Pool = "mean",
-) -> dict[str, float]:
-    """Each named layer's test accuracy under a linear probe, from one forward pass an epoch.
+    control: bool | str = False,
+    epochs: int = 1,
+    memory_share: float = 0.25,
+    progress: bool = True,
+) -> LayerAccuracies:
+    """Run the model once over each loader, and fit a `PerceptronClassifier` to each layer.
 
-    The model runs in evaluation mode and is left as it was. It gets a batch's first item, or a
-    dict's entries but the labels as keyword arguments. Shuffle the training loader. The other
-    arguments are `ProbeCallback`'s.
+    Args:
+        model: It runs in evaluation mode and is left as it was. It gets a batch's first item, or
+            a dict's entries but the labels as keyword arguments.
+        layers, pool: As for `ProbeCallback`.
+        classes: Their number. Leave it out to take it from the labels.
+        train_loader, test_loader: Iterables of batches. The second may be a dict of them by name.
+        labels: As for `ProbeCallback`, or a dict of such label sets by name.
+        control: Adds `control_accuracy` to the records: that of the same probe on shuffled labels
+            or, given a name, on that label set.
+        epochs: The passes over a training loader that augments its rows.
+        memory_share: Of the machine's memory. Larger features go to temporary files.
+        progress: Whether to show progress bars.
+
+    >>> batches = [(torch.eye(3).repeat(10, 1), torch.arange(3).repeat(10))]
+    >>> probe_layers(nn.Sequential(nn.ReLU(), nn.Tanh()), "*", batches, batches, progress=False)
+    {'0': 1.0, '1': 1.0}
     """
+    if test_loader is None and isinstance(classes, Iterable):
+        classes, train_loader, test_loader = None, classes, train_loader
+    if train_loader is None or test_loader is None or test_loader == {}:
+        raise TypeError("probe_layers needs a training loader and a test loader")
     require_count("epochs", epochs)
-    taps = Taps(layers, classes, labels, pool)
-    modes = {module: module.training for module in model.modules()}
-    hits: Counter[str] = Counter()
-    counts: Counter[str] = Counter()
-    try:
-        taps.attach(model.eval())
-        for _ in range(epochs):
-            for _ in _forward_passes(model, train_loader, taps):
-                taps.learn()
-        for _ in _forward_passes(model, test_loader, taps):
-            for name, found in taps.judge().items():
-                hits[name] += found.top1
-                counts[name] += found.rows
-    finally:
-        taps.detach()
-        for module, was_training in modes.items():
-            module.training = was_training
-    if not all(counts[name] for name in taps.layers):
-        raise ValueError("the training or the test loader gave no rows with labels")
-    return {name: hits[name] / counts[name] for name in taps.layers}
+    tests = dict(test_loader) if isinstance(test_loader, Mapping) else {"test": test_loader}
+    label_sets = dict(labels) if isinstance(labels, Mapping) else {"labels": labels}
+    studied = [name for name in label_sets if name != control]
+    if isinstance(control, str):
+        label_sets.setdefault(control, control)
+
+    taps, result = Taps(layers, classes, label_sets, pool), LayerAccuracies()
+    with closing(_Study(taps, list(tests), memory_share)) as study:
+        # Code that is already compiled would never call the new hooks.
+        with evaluating(model), torch.compiler.set_stance("force_eager"):
+            taps.attach(model)
+            for split, loader in [(_TRAIN, train_loader)] * epochs + [*tests.items()]:
+                study.collect(model, split, tqdm(loader, split or "train", disable=not progress))
+        for layer, count in (+taps.not_finite).items():
+            warnings.warn(f"left out {count} rows of {layer} that are not finite", stacklevel=2)
+        for layer in tqdm(taps.layers, "probes", disable=not progress):
+            fits = {name: study.probe(layer, name) for name in label_sets}
+            for name in studied:
+                probe, figures = fits[name]
+                if control:
+                    _, of_control = (
+                        study.probe(layer, name, shuffled=True)
+                        if control is True
+                        else fits[control]
+                    )
+                    for test in tests:
+                        figures[test]["control_accuracy"] = of_control[test]["accuracy"]
+                result.records += [
+                    {"layer": layer, "labels": name, "test": test, **figures[test]}
+                    for test in tests
+                ]
+                result.setdefault(layer, next(iter(figures.values()))["accuracy"])
+                result._estimators.setdefault(layer, probe)
+                if isinstance(labels, Mapping):
+                    result._estimators[layer, name] = probe
+    return result
 
 
-def _forward_passes(model: nn.Module, loader: Iterable[Any], taps: Taps) -> Iterator[None]:
-    tensors = chain(model.parameters(), model.buffers())
-    device = next((tensor.device for tensor in tensors), None)
+class _Study:
+    """The rows that each loader gave, and the probes that are fitted to them."""
 
-    def placed(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {name: placed(item) for name, item in value.items()}
-        return value.to(device) if isinstance(value, Tensor) else value
+    def __init__(self, taps: Taps, tests: list[str], memory_share: float) -> None:
+        self.taps, self.tests, self.store = taps, tests, FeatureStore(memory_share)
+        # Both by (loader, layer, label set). Label sets for the same rows share their features.
+        self.targets: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
+        self.feature_keys: dict[tuple[Any, ...], tuple[Any, ...]] = {}
 
-    for batch in loader:
-        taps.expect(batch)
-        if isinstance(batch, Mapping):
-            loaded = Loaded.of({key: value for key, value in batch.items() if key != taps.labels})
-        else:
-            loaded = Loaded(batch[0])
-        with torch.no_grad():
-            replace(loaded, inputs=placed(loaded.inputs)).through(model)
-        yield
+    def close(self) -> None:
+        self.taps.detach()
+        self.store.close()
+
+    def collect(self, model: nn.Module, split: str | None, loader: Iterable[Any]) -> None:
+        for batch in loader:
+            self.taps.run(model, batch)
+            found = list(self.taps.rows())
+            if silent := [
+                name for name in self.taps.layers if name not in {r.layer for r in found}
+            ]:
+                raise ValueError(f"{text.listed(silent)} did not run, so cannot be probed")
+            for layer, features, targets in found:
+                self.store.append(key := (split, layer, *targets), features)
+                for name, y in targets.items():
+                    self.targets[split, layer, name].append(y.cpu())
+                    self.feature_keys[split, layer, name] = key
+
+    def probe(
+        self, layer: str, name: str, shuffled: bool = False
+    ) -> tuple[Any, dict[str, dict[str, Any]]]:
+        """The fitted probe, and its figures for each test loader."""
+        y = {split: self._labels(split, layer, name, shuffled) for split in (_TRAIN, *self.tests)}
+        is_multi_label = y[_TRAIN].dim() == 2
+        classes = y[_TRAIN].shape[1] if is_multi_label else self.taps.classes
+        classes = classes or 1 + max(int(labels.max()) for labels in y.values())
+        probe = _fitted(self._features(_TRAIN, layer, name), y[_TRAIN], is_quiet=shuffled)
+        return probe, {
+            test: _figures(probe, classes, self._features(test, layer, name), y[test])
+            for test in self.tests
+        }
+
+    def _features(self, split: str | None, layer: str, name: str) -> np.ndarray:
+        return self.store.read(self.feature_keys[split, layer, name])
+
+    def _labels(self, split: str | None, layer: str, name: str, shuffled: bool) -> Tensor:
+        y = torch.cat(self.targets[split, layer, name] or [torch.empty(0)])
+        places = is_labelled(y).nonzero()[:, 0]
+        if not len(places):
+            raise ValueError(f"the {split or 'training'} loader gave no finite rows with {name}")
+        if shuffled:
+            y[places] = y[places[np.random.default_rng(0).permutation(len(places))]]
+        return y
+
+
+def _fitted(x: np.ndarray, y: Tensor, is_quiet: bool) -> Any:
+    present, weights = is_labelled(y), None
+    if not present.all():  # A weight of 0 leaves a row out without copying the others.
+        y, weights = y.where(present, y.max()), present.numpy()
+    with warnings.catch_warnings():
+        if is_quiet:  # A control is meant to learn nothing.
+            warnings.simplefilter("ignore", ConvergenceWarning)
+        return PerceptronClassifier().fit(x, y.numpy(), weights)
+
+
+def _figures(probe: Any, classes: int, x: np.ndarray, y: Tensor) -> dict[str, Any]:
+    tally, places = Tally(classes, is_multi_label=y.dim() == 2), is_labelled(y).nonzero()[:, 0]
+    for part in places.split(_SCORED_AT_ONCE):
+        scores = torch.full((len(part), classes), -36.0, dtype=torch.float64)
+        scores[:, probe.classes_] = as_rows(probe.predict_log_proba(x[part.numpy()]))
+        tally.update(scores, y[part], temperature=1)
+    figures = {
+        name: value for name, value in tally.compute().figures().items() if value is not None
+    }
+    accuracy, baseline = figures.pop("accuracy"), figures.pop("baseline_accuracy")
+    answers = y[places].numel()
+    interval = binomtest(round(accuracy * answers), answers).proportion_ci(method="wilson")
+    return {
+        "accuracy": accuracy,
+        "low": float(interval.low),
+        "high": float(interval.high),
+        "baseline": baseline,
+        **figures,
+        "rows": len(places),
+    }

@@ -10,6 +10,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from perceptron_torch.report import style
+from perceptron_torch.report.depth import accuracy_by_depth
 from perceptron_torch.report.regions import decision_regions
 from perceptron_torch.report.weights import strongest_features
 
@@ -84,18 +85,6 @@ def _history_of(source: Any) -> Sequence[Mapping[str, float]]:
             values = enumerate(getattr(source, attribute), 1)
             return [{"epoch": epoch, measure: value} for epoch, value in values]
     return source
-
-
-def accuracy_by_depth(accuracies: Mapping[str, float], ax: Axes | None = None) -> Axes:
-    """What `probe_layers` returned, with the layers in the order given."""
-    ax = style.axes_or_new(ax, (max(6.4, min(16, 0.25 * len(accuracies))), 3.8))
-    ax.plot(list(accuracies.values()), marker="o", color=style.colours(1)[0])
-    names = [style.label(name, 28) for name in accuracies]
-    slant: dict[str, Any] = {"rotation": 45, "ha": "right", "rotation_mode": "anchor"}
-    ax.set_xticks(range(len(names)), names, fontfamily=style.fonts(), fontsize=9, **slant)
-    ax.set(xlabel="layer", ylabel="accuracy of a linear probe")
-    ax.grid(alpha=0.25)
-    return ax
 
 
 def confusion_matrix(counts: Any, classes: Sequence[Any], ax: Axes | None = None) -> Axes:
