@@ -126,6 +126,16 @@ def test_hosts_as_people_write_them(kind, rows):
     assert logged["probe/body.3/val_accuracy"] > 0.9
 
 
+def test_a_batch_norm_that_is_swapped_after_setup():
+    class Swapped(WithoutValidation):
+        def configure_optimizers(self):  # Lightning's own swap, which needs GPUs, is just before.
+            nn.SyncBatchNorm.convert_sync_batchnorm(self)
+            return super().configure_optimizers()
+
+    host, logged = fit_host([ProbeCallback("body.4", 8)], 1, kind=Swapped)
+    assert isinstance(host.body[4], nn.SyncBatchNorm) and logged["probe/body.4/val_accuracy"] > 0.9
+
+
 def test_it_survives_a_resume(tmp_path):
     whole, first, second = (ProbeCallback("body", 8) for _ in range(3))
     assert whole.state_key == "ProbeCallback['body', 8, 'mean']"  # As stored checkpoints have it.

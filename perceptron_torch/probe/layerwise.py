@@ -4,7 +4,8 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -97,26 +98,21 @@ def probe_layers(
                 study.collect(model, split, tqdm(loader, split or "train", disable=not progress))
         for layer, count in (+taps.not_finite).items():
             warnings.warn(f"left out {count} rows of {layer} that are not finite", stacklevel=2)
-        for layer in tqdm(taps.layers, "probes", disable=not progress):
-            fits = {name: study.probe(layer, name) for name in label_sets}
-            for name in studied:
-                probe, figures = fits[name]
+        fit = cache(study.probe)  # A named control serves all the label sets.
+        for layer, name in tqdm([*product(taps.layers, studied)], "probes", disable=not progress):
+            probe, figures = fit(layer, name)
+            result._estimators.setdefault(layer, probe)
+            if isinstance(labels, Mapping):
+                result._estimators[layer, name] = probe
+            for test in tests:
+                record = {"layer": layer, "labels": name, "test": test, **figures[test]}
                 if control:
-                    _, of_control = (
-                        study.probe(layer, name, shuffled=True)
-                        if control is True
-                        else fits[control]
+                    other = (
+                        fit(layer, name, shuffled=True) if control is True else fit(layer, control)
                     )
-                    for test in tests:
-                        figures[test]["control_accuracy"] = of_control[test]["accuracy"]
-                result.records += [
-                    {"layer": layer, "labels": name, "test": test, **figures[test]}
-                    for test in tests
-                ]
-                result.setdefault(layer, next(iter(figures.values()))["accuracy"])
-                result._estimators.setdefault(layer, probe)
-                if isinstance(labels, Mapping):
-                    result._estimators[layer, name] = probe
+                    record["control_accuracy"] = other[1][test]["accuracy"]
+                result.records.append(record)
+                result.setdefault(layer, record["accuracy"])
     return result
 
 
@@ -155,7 +151,7 @@ class _Study:
         is_multi_label = y[_TRAIN].dim() == 2
         classes = y[_TRAIN].shape[1] if is_multi_label else self.taps.classes
         classes = classes or 1 + max(int(labels.max()) for labels in y.values())
-        probe = _fitted(self._features(_TRAIN, layer, name), y[_TRAIN], is_quiet=shuffled)
+        probe = _fitted(self._features(_TRAIN, layer, name), y[_TRAIN])
         return probe, {
             test: _figures(probe, classes, self._features(test, layer, name), y[test])
             for test in self.tests
@@ -174,13 +170,12 @@ class _Study:
         return y
 
 
-def _fitted(x: np.ndarray, y: Tensor, is_quiet: bool) -> Any:
+def _fitted(x: np.ndarray, y: Tensor) -> Any:
     present, weights = is_labelled(y), None
     if not present.all():  # A weight of 0 leaves a row out without copying the others.
         y, weights = y.where(present, y.max()), present.numpy()
-    with warnings.catch_warnings():
-        if is_quiet:  # A control is meant to learn nothing.
-            warnings.simplefilter("ignore", ConvergenceWarning)
+    # That a layer says nothing is a finding, which the records show beside the baseline.
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
         return PerceptronClassifier().fit(x, y.numpy(), weights)
 
 

@@ -9,7 +9,10 @@ from matplotlib.lines import Line2D
 
 from perceptron_torch.report import style
 
-_REFERENCES = {"control_accuracy": ("control", "--"), "baseline": ("most frequent class", ":")}
+_REFERENCES: dict[str, Any] = {
+    "control_accuracy": ("control", "--"),
+    "baseline": ("most frequent class", ":"),
+}
 
 
 def accuracy_by_depth(
@@ -37,15 +40,16 @@ def accuracy_by_depth(
         colour, marker = style.colours(10)[index % 10], style.MARKERS[index % 10]
         # Matplotlib gives each name a place, so that studies on one axis line up.
         layers = [style.label(point["layer"], 200) for point in points]
-        columns = {key: [point.get(key) for point in points] for key in points[0]}
+        columns = {key: [point[key] for point in points] for key in points[0]}
         name = name or (f"probe {index + 1}" if index else "probe")
         ax.plot(
             layers, columns["accuracy"], color=colour, marker=marker, label=name, gid="accuracy"
         )
         if "low" in columns:
             ax.fill_between(layers, columns["low"], columns["high"], color=colour, alpha=0.2, lw=0)
-        for key in _REFERENCES.keys() & columns:
-            ax.plot(layers, columns[key], _REFERENCES[key][1], color=colour, lw=1.2, gid=key)
+        for key, (_, dashes) in _REFERENCES.items():
+            if key in columns:
+                ax.plot(layers, columns[key], dashes, color=colour, lw=1.2, gid=key)
 
     drawn = {line.get_gid() for line in ax.lines}
     handles = [line for line in ax.lines if line.get_gid() == "accuracy"] + [
