@@ -62,7 +62,7 @@ def probes(bench: Bench) -> Rows:
         yield from (("the callback on a learning encoder", _moving(sample, n)) for n in (1, 3))
     if bench.data and (bench.data / "larger_than.csv").exists() and find_spec("transformers"):
         for name, (train, test, grid) in _studies(bench.data).items():
-            yield from _study(name, train, test, grid)
+            yield "each block of distilgpt2", {"set": name, **_study(train, test, grid)}
 
 
 def _moving(sample: Sample, epochs: int) -> dict[str, Any]:
@@ -138,7 +138,7 @@ def _token_batches(sentences: Sentences, tokenizer: Any) -> list[dict[str, Tenso
     return batches
 
 
-def _study(name: str, train: Sentences, test: Sentences, grid: list[float]) -> Rows:
+def _study(train: Sentences, test: Sentences, grid: list[float]) -> dict[str, Any]:
     """The peer's C is the best on the test rows, which favours it."""
     from transformers import AutoModel, AutoTokenizer
 
@@ -157,11 +157,11 @@ def _study(name: str, train: Sentences, test: Sentences, grid: list[float]) -> R
         block.register_forward_hook(partial(keep, f"h.{index}"))
     model.register_forward_hook(lambda *_: pass_ends.append(time.perf_counter()))
     found = probe_layers(model, "h.*", train_batches, test_batches, progress=False)
-    ours, theirs = time.perf_counter() - pass_ends[-1], 0.0
+    ours, theirs, tuned = time.perf_counter() - pass_ends[-1], 0.0, []
 
     y = torch.cat([targets[targets >= 0] for targets in labels]).numpy()
     is_train = np.arange(len(y)) < sum(int((b["labels"] >= 0).sum()) for b in train_batches)
-    for layer, accuracy in found.items():
+    for layer in found:
         x, tried = torch.cat(states[layer]).numpy(), []
         for c in grid:
             peer = make_pipeline(StandardScaler(), LogisticRegression(C=c, max_iter=1000))
@@ -169,16 +169,14 @@ def _study(name: str, train: Sentences, test: Sentences, grid: list[float]) -> R
             peer.fit(x[is_train], y[is_train])
             seconds = time.perf_counter() - began
             tried.append((peer.score(x[~is_train], y[~is_train]), seconds))
-        tuned, seconds = max(tried)
+        accuracy, seconds = max(tried)
+        tuned.append(accuracy)
         theirs += seconds
-        row = {"probe_layers": f"{accuracy:.4f}", "tuned logistic regression": f"{tuned:.4f}"}
-        yield "each block of distilgpt2", {"set": name, "layer": layer, **row}
-    yield (
-        f"fitting all blocks: {name}",
-        {
-            "forward passes": len(pass_ends) / len(labels),
-            "probe_layers": Seconds.of([ours]),
-            "one logistic fit a layer": Seconds.of([theirs]),
-            "speed-up": times(theirs, ours),
-        },
-    )
+    return {
+        "probe_layers": " ".join(f"{accuracy:.3f}" for accuracy in found.values()),
+        "tuned logistic regression": " ".join(f"{accuracy:.3f}" for accuracy in tuned),
+        "forward passes": len(pass_ends) / len(labels),
+        "fitting and scoring": Seconds.of([ours]),
+        "one logistic fit a layer": Seconds.of([theirs]),
+        "speed-up": times(theirs, ours),
+    }
