@@ -124,13 +124,21 @@ class Tally:
         self._top, self._loss = (MeanMetric(**sync).set_dtype(torch.float64) for _ in range(2))
         self._scores, self._true = CatMetric(**sync), CatMetric(**sync)
 
-    def update(self, scores: Tensor, true: Tensor, temperature: float | None = None) -> None:
+    def update(
+        self,
+        scores: Tensor,
+        true: Tensor,
+        temperature: float | None = None,
+        guesses: Tensor | None = None,
+    ) -> None:
         """`scores` is (rows, units). `true` has class indices, or is a bool (rows, labels).
 
-        The log loss needs the `temperature` that turns scores into probabilities.
+        The log loss needs the `temperature` that turns scores into probabilities. `guesses`, in the
+        form of `true`, replace those that follow from the scores.
         """
         scores = scores.detach()
-        guesses = scores > 0 if self.is_multi_label else class_indices(scores)
+        if guesses is None:
+            guesses = scores > 0 if self.is_multi_label else class_indices(scores)
         true = true.to("cpu", guesses.dtype)
         self._decisions.update(guesses.cpu(), true)
         if self._has_top:

@@ -108,3 +108,18 @@ def test_rows_on_disk_are_each_visited_once_with_a_sorted_files_classes_mixed():
     visited = torch.cat([batch.x[:, 0] for batch in batches]).long()
     assert torch.equal(visited.sort().values, split.source_rows)
     assert all(len(batch.targets.unique()) == 10 for batch in batches)
+
+
+@pytest.mark.parametrize("names", [("x", "y"), ("X_train", "y_train"), ("train_x", "train_labels")])
+def test_an_archive_may_hold_its_test_set(names):
+    test_names = [
+        name.replace("train", "test") if "train" in name else f"{name}_test" for name in names
+    ]
+    np.savez(
+        "a.npz", **dict(zip([*names, *test_names], [X[:45], Y[:45], X[45:], Y[45:]], strict=True))
+    )
+    for label in None, names[1]:
+        dataset = read("a.npz", label=label, standardize=False)
+        assert len(dataset.train) + len(dataset.validation) == 45
+        assert dataset.test.x.tolist() == X[45:].tolist()
+        assert dataset.test.y.tolist() == Y[45:].tolist()

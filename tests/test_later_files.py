@@ -2,6 +2,8 @@
 
 import gzip
 import io
+import json
+from contextlib import redirect_stdout
 from pathlib import Path
 
 import numpy as np
@@ -204,3 +206,45 @@ def test_a_threshold_is_on_the_second_class(cli):
     assert "between 0 and 1" in cli(f"{line} 30", status=1)
     fit("a,y\n" + as_csv(X[:, 0], np.arange(120) % 3))
     assert "two classes" in cli(f"{line} 0.3", status=1)
+
+
+def test_evaluate_takes_the_threshold_as_predict_does(cli):
+    fit("a,b,y\n" + as_csv(X[:, 0] + Y, X[:, 1], Y))
+    predicted = predict_text(cli, Path("train.csv").read_text(), "--threshold 0.2")
+    cli("evaluate --model model --data train.csv --output plain.json")
+    cli("evaluate --model model --data train.csv --output low.json --threshold 0.2")
+    plain, low = (json.loads(Path(f"{name}.json").read_text()) for name in ("plain", "low"))
+    assert low["confusion_matrix"] == pd.crosstab(Y, np.array(predicted)).to_numpy().tolist()
+    assert low["accuracy"] != plain["accuracy"] and low["log_loss"] == plain["log_loss"]
+
+
+def test_percent_signs_that_come_or_go_are_pointed_out(recwarn):
+    model, _ = fit("share,y\n" + as_csv([f"{age}%" for age in AGES], AGES > 40))
+    assert model.predict({"share": ["20%", "59%"]}).tolist() == [False, True] and not recwarn
+    with pytest.warns(UserWarning, match="share: check its % signs"):
+        model.predict({"share": [20, 59]})
+    model, _ = fit("share,y\n" + as_csv(AGES, AGES > 40))
+    with pytest.warns(UserWarning, match="share: check its % signs"):
+        model.predict({"share": ["20%", "59%"]})
+
+
+def test_a_column_is_called_empty_only_if_it_is_in_every_batch(recwarn):
+    model, _ = fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    Path("later.csv").write_text("a,b,c\n" + "1,,\n" * 500 + "1,2,\n" + "1,,\n" * 500)
+    with small_blocks(200):
+        model.predict("later.csv")
+    assert [str(each.message) for each in recwarn] == ["no usable value in the column(s) c"]
+
+
+def test_rows_may_be_dicts():
+    model, _ = fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    assert model.predict({"a": 0, "b": 0.5, "c": "9"}).tolist() == [1]
+    assert model.predict([{"a": 0, "b": 0, "c": 0}, {"c": 9, "a": 1}]).tolist() == [0, 1]
+
+
+def test_predictions_go_to_a_stand_in_for_standard_output(cli):
+    fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    line = "predict --model model --data train.csv"
+    with redirect_stdout(io.StringIO()) as caught:
+        cli(line)
+    assert caught.getvalue() == cli(line)

@@ -72,3 +72,13 @@ def test_an_estimators_labels_come_back_as_they_were(tmp_path, classes):
     for data in X, pd.DataFrame(X, columns=list("wxyz")).iloc[:, ::-1]:
         predicted = load(tmp_path / "model").predict(data).tolist()
         assert predicted == expected and type(predicted[0]) is type(expected[0])
+
+
+def test_names_that_differ_only_in_case_and_the_fill_of_missing_values():
+    layer, names = random_layer(3), ["x", "X", "Label", " y"]
+    model = Model.for_arrays(layer, [0, 1, 2], 1.0, names, fill=X.mean(axis=0))
+    frame = pd.DataFrame(X, columns=names)
+    frame.iloc[0, 1] = np.nan
+    filled = frame.fillna(X[:, 1].mean()).to_numpy()
+    for data in frame, frame.iloc[:, ::-1], frame.to_numpy():
+        np.testing.assert_allclose(model.scores(data), layer.scores(filled).detach(), atol=1e-5)

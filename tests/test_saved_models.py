@@ -135,7 +135,7 @@ def test_labels_stay_text(cli):
 def test_files_that_are_not_whole_models(tmp_path):
     with safe_open(VERSION_1, "pt") as file:
         (key, description), tensors = *file.metadata().items(), load_file(VERSION_1)
-    newer = description.replace('"format_version": 1', '"format_version": 3')
+    newer = description.replace('"format_version": 1', '"format_version": 4')
     (tmp_path / "truncated").write_bytes(VERSION_1.read_bytes()[:-5])
     save_file(tensors, tmp_path / "not a perceptron_torch model")
     save_file(tensors, tmp_path / "newer", {key: newer})

@@ -26,6 +26,7 @@ class Spelling:
     line_end: str
     quoting: int
     title: bool
+    minus_last: bool
 
     def cell(self, value):
         if pd.isna(value):
@@ -34,7 +35,10 @@ class Spelling:
             return value
         digits = f"{abs(value):,}" if self.groups else str(abs(value))
         digits = digits.translate(str.maketrans(".,", ",.")) if self.decimal == "," else digits
-        return digits if value >= 0 else f"({digits})" if self.brackets else f"-{digits}"
+        negative = (
+            f"({digits})" if self.brackets else f"{digits}-" if self.minus_last else f"-{digits}"
+        )
+        return digits if value >= 0 else negative
 
     def text(self, frame, header=True):
         file = io.StringIO()
@@ -125,3 +129,32 @@ def test_every_format_scores_as_the_test_rows_did_in_training(cli, recwarn, fram
         if scores is not None:
             assert len(scores) == ROWS
             np.testing.assert_allclose(scores[dataset.test.source_rows], in_training, atol=1e-9)
+
+
+@settings(max_examples=40)
+@given(frames(), spellings, st.sampled_from([",", ";", "|", " ", None]), st.randoms())
+def test_labels_groups_and_weights_are_read_in_any_spelling_and_place(
+    cli, recwarn, frame, spelling, separator, shuffler
+):
+    random, names = np.random.default_rng(shuffler.randrange(999)), ["p", "q", "r"]
+    y, groups = random.random((ROWS, 3)) < 0.5, random.choice(WORDS, ROWS)
+    weights = random.integers(0, 500_000, ROWS) / 100
+    features = frame.drop(columns=["y", "code"], errors="ignore")
+    if separator:
+        labels = {"y": [separator.join(np.array(names)[row]) for row in y]}
+    else:
+        labels = dict(zip(names, y.T.astype(int), strict=True))
+    frame = features.assign(**labels, who=groups, w=weights)
+    frame = frame[[*shuffler.sample(list(frame), frame.shape[1])]]
+    model, dataset = fit(
+        spelling.text(frame), label=list(labels), label_separator=separator, group="who", weight="w"
+    )
+    assert {c.name for c in model.preprocessing.columns if c.is_feature} <= set(features)
+    order, seen = [names.index(name) for name in model.classes], []
+    for split in dataset.splits.values():
+        index = split.source_rows.numpy()
+        assert split.y.tolist() == y[index][:, order].tolist()
+        np.testing.assert_allclose(split.weights, weights[index], rtol=1e-6)
+        seen += set(groups[index])
+    assert sorted(seen) == sorted(set(groups))
+    np.testing.assert_allclose(model.scores("train.csv"), model.scores(features), atol=1e-9)

@@ -13,7 +13,7 @@ from pyarrow import parquet
 
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.raw import Request
+from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.data.readers.sources import read_batches
 from perceptron_torch.data.settings import DataSettings, Format
 from perceptron_torch.inputs import limits
@@ -99,7 +99,7 @@ def test_ordinary_ways_of_saving(read, way):
         (with_line(30, "Reef,tall,2,3,Auk"), "'wing mm', data row 29: 'tall' is not a number"),
         (with_line(30, HEADER), "is not a number"),
         ("Reef,tall,2,3,Auk\n" + BODY, "header or data with a stray word"),
-        (with_line(30, "Reef,inf,2,3,Auk"), "data row 29 is infinity"),
+        (with_line(30, "Reef,inf,2,3,Auk"), "data row 29: 'inf' is infinity"),
         (with_line(30, "Reef,1,2,3,"), "no label in 1 row.*data row 29"),
         (with_line(30, "NA,NA,NA,NA,NA"), "no label in 1 row"),
         (FRAME.iloc[:, :4].dropna().to_csv(index=False), "looks continuous.*data.label"),
@@ -109,6 +109,7 @@ def test_ordinary_ways_of_saving(read, way):
         (CLEAN.encode("cp1252"), "not UTF-8.*data.encoding"),
         (CLEAN.replace("bill", "mass"), "2 columns named 'mass'"),
         ("a,y\n-,-\n" + "1,1\n2,0\n" * 9, "data row 1 has '-'"),
+        ("% birds\n@RELATION birds\n@attribute a {u, v}\n@data\n" + BODY, "ARFF or KEEL"),
         (HEADER, "no rows"),
         ("", "no rows"),
     ],
@@ -212,9 +213,10 @@ def test_values_that_differ_by_a_full_stop_are_pointed_out(read):
     assert "the label has both 'Auk' and 'Auk.', which count as different" in summary
 
 
-def test_negatives_in_brackets_are_numbers(read):
+@pytest.mark.parametrize("negative", ["({})", "{}-"])
+def test_negatives_as_accounts_write_them_are_numbers(read, negative):
     values = np.arange(90) % 20 - 10.5
-    spelled = [f"({-value})" if value < 0 else value for value in values]
+    spelled = [negative.format(-value) if value < 0 else value for value in values]
     plain, bracketed = (read(FRAME.assign(bill=v).to_csv(index=False)) for v in (values, spelled))
     assert torch.equal(bracketed.train.x, plain.train.x)
 

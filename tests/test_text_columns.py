@@ -8,7 +8,7 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from trained import fit, predict_text
 
 from perceptron_torch import load
-from perceptron_torch.data.schema import fitting
+from perceptron_torch.data.schema import fitting, words
 
 RANDOM = np.random.default_rng(0)
 FILLERS = ["please", "see", "today,", "my", "friend", "can", "you", "now", "Soon", "it's"]
@@ -41,9 +41,9 @@ def test_the_features_are_scikit_learns_fitted_on_the_training_rows():
     assert roles(model) == ["identifier", "text", "number", "label"]
     assert dataset.train.x.is_sparse_csr
     seen = FRAME.message[dataset.train.source_rows.numpy()]
-    words = TfidfVectorizer(token_pattern=r"\b\w+\b", ngram_range=(1, 2), sublinear_tf=True)
+    whole = TfidfVectorizer(token_pattern=r"\b\w+\b", ngram_range=(1, 2), sublinear_tf=True)
     pieces = TfidfVectorizer(analyzer="char_wb", ngram_range=(1, 5), sublinear_tf=True)
-    expected = np.hstack([v.fit(seen).transform(MESSAGES).toarray() for v in (words, pieces)])
+    expected = np.hstack([v.fit(seen).transform(MESSAGES).toarray() for v in (whole, pieces)])
     np.testing.assert_allclose(model.encode("train.csv")[:, :-1], expected, atol=1e-6)
     np.testing.assert_array_equal(
         model.transform(FRAME)[dataset.test.source_rows], dataset.test.x.to_dense()
@@ -111,3 +111,28 @@ def test_the_vocabulary_is_bounded_and_exports(cli, monkeypatch):
     session = onnxruntime.InferenceSession("model.onnx")
     scores = session.run(["scores"], {"features": model.encode(FRAME)})[0]
     np.testing.assert_allclose(scores, model.scores(FRAME), atol=1e-4)
+
+
+def test_plain_lines_with_stray_quotes_are_never_merged(cli):
+    model, _ = fit(FRAME[["message", "y"]].to_csv(index=False))
+    lines = ['"a free prize', "lunch meeting, now", 'a free prize"']
+    assert model.predict(lines).tolist() == ["spam", "ham", "spam"]
+    assert predict_text(cli, "\n".join(lines[:2])) == ["spam", "ham"]
+    assert "--delimiter to none" in predict_text(cli, "\n".join(lines), status=1)
+    assert predict_text(cli, "\n".join(lines), "--delimiter none") == ["spam", "ham", "spam"]
+    assert predict_text(cli, 'message\n"a free\nprize"\n') == ["spam"]
+
+
+def test_the_vocabulary_sees_every_class_of_a_rotation(monkeypatch):
+    monkeypatch.setattr(words, "MAX_VOCABULARY_CHARACTERS", sum(map(len, MESSAGES)) * 2 // 3)
+    model, _ = fit(FRAME.to_csv(index=False), test_fraction=0, validation_fraction=0)
+    assert model.preprocessing.columns[1].vocabulary.texts == 50
+    assert {"message: prize", "message: lunch"} < set(model.preprocessing.feature_names)
+
+
+def test_a_text_that_is_cut_is_pointed_out():
+    frame = FRAME.assign(message=["long " * 5000, *MESSAGES[1:]])
+    model, dataset = fit(frame.to_csv(index=False))
+    assert "message: texts are cut at 20,000 characters" in dataset.summary
+    with pytest.warns(UserWarning, match="cut at 20,000"):
+        model.predict(frame)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+import torch
+
 from perceptron_torch import Perceptron, load
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.readers import delimited, lines
@@ -18,7 +20,13 @@ def fit(content, source="train.csv", **settings):
     if content is not None:
         Path(source).write_bytes(content.encode())
     dataset = load_dataset(DataSettings(source=source, **settings))
-    layer = Perceptron.from_class_means(dataset.train.x, dataset.train.y)
+    x, y = dataset.train.x, dataset.train.y
+    if dataset.preprocessing.is_multi_label:
+        units = [Perceptron.from_class_means(x, column).state_dict() for column in y.T]
+        layer = Perceptron(x.shape[1], len(units))
+        layer.load_state_dict({key: torch.cat([unit[key] for unit in units]) for key in units[0]})
+    else:
+        layer = Perceptron.from_class_means(x, y)
     Model(layer, dataset.preprocessing, temperature=1.0).save("model")
     return load("model"), dataset
 

@@ -3,6 +3,7 @@
 None imports Lightning, and torch is imported only after the arguments are parsed.
 """
 
+import codecs
 import re
 import sys
 from argparse import ArgumentParser, Namespace
@@ -33,7 +34,6 @@ def predict(arguments: list[str], purpose: str) -> None:
     add("--output", type=Path, help="the CSV file to write (default: print it)")
     add("--no-scores", action="store_true", help="leave out the scores")
     add("--probabilities", action="store_true", help="add each class's probability")
-    add("--threshold", type=float, help="of two classes, pick the second above this probability")
     copy_help = "an input column to write first, such as an id; may be repeated"
     add("--copy", type=_column, action="append", default=[], metavar="COLUMN", help=copy_help)
     add("--name", default="prediction", help="the name of the column of predictions")
@@ -48,7 +48,13 @@ def predict(arguments: list[str], purpose: str) -> None:
         probabilities=options.probabilities,
         threshold=options.threshold,
     )
-    target = files.replacing(output, "wb") if output else nullcontext(sys.stdout.buffer)
+    # The rows are UTF-8 on any console. A stand-in such as StringIO takes only text.
+    stdout = (
+        codecs.getwriter("utf-8")(sys.stdout.buffer)
+        if hasattr(sys.stdout, "buffer")
+        else sys.stdout
+    )
+    target = files.replacing(output) if output else nullcontext(stdout)
     with _reading(model, options) as reading, target as file:
         count = write_predictions(model, reading, wanted, file)
     if output:
@@ -64,7 +70,7 @@ def evaluate(arguments: list[str], purpose: str) -> None:
 
     model = _open_model(options)
     with _reading(model, options) as reading:
-        quality, count = applying.evaluate(model, reading)
+        quality, count = applying.evaluate(model, reading, options.threshold)
     _say(summaries.of_evaluation(quality, count, model.preprocessing.classes.values), options)
     if options.output:
         files.write_json(options.output, {"rows": count, **quality.as_json(model.classes)})
@@ -87,11 +93,13 @@ def _parser(command: str, purpose: str, reads_data: bool) -> ArgumentParser:
         parser.add_argument("--data", required=True, help="a file, an IDX folder or a built-in set")
         label_help = "the label's column, array or .npy file, if not as in training"
         parser.add_argument("--label", type=_column, help=label_help)
+        threshold_help = "pick a label, or the second of two classes, above this probability"
+        parser.add_argument("--threshold", type=float, help=threshold_help)
         group = parser.add_argument_group("the file's format, where it cannot be told")
         group.add_argument(
             "--header", choices=["true", "false"], help="whether the first row holds names"
         )
-        group.add_argument("--delimiter", help="the character between cells")
+        group.add_argument("--delimiter", help="the character between cells; none for plain lines")
         group.add_argument(
             "--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark: . or ,"
         )

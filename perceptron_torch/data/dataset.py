@@ -1,20 +1,22 @@
 """From `data.*` settings to training, validation and test rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 import torch
 
-from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.raw import Matrix, Raw, Request, Table, stacked
-from perceptron_torch.data.readers import builtin, sources
+from perceptron_torch.data import earlier
+from perceptron_torch.data.preprocessing import Features, Preprocessing
+from perceptron_torch.data.raw import Matrix, Table, joined
+from perceptron_torch.data.readers import arrays, sources
+from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.data.reading import Reading
 from perceptron_torch.data.scaling import Scaling
-from perceptron_torch.data.schema.columns import CATEGORY, LABEL
-from perceptron_torch.data.schema.fitting import ColumnFitter, summarize
-from perceptron_torch.data.schema.labels import chosen_roles, encode_labels, fit_classes
+from perceptron_torch.data.schema import labels
+from perceptron_torch.data.schema.columns import GROUP, LABEL, NUMBER, WEIGHT
+from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles, summarize
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, fold_numbers, hold_out
 from perceptron_torch.inputs.limits import require_enough_entries, require_model_size
@@ -36,8 +38,9 @@ class Dataset:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
 
-def load_dataset(settings: DataSettings, seed: int = 0) -> Dataset:
-    dataset = Source(settings).split(seed)
+def load_dataset(settings: DataSettings, seed: int = 0, format_version: int = 3) -> Dataset:
+    """An earlier `format_version` prepares the rows as a run of that version had them."""
+    dataset = Source(settings, format_version).split(seed)
     pa.default_memory_pool().release_unused()  # Arrow would keep the cells' memory for itself.
     return dataset
 
@@ -45,54 +48,61 @@ def load_dataset(settings: DataSettings, seed: int = 0) -> Dataset:
 class Source:
     """The files, read once. Each split fits the preprocessing on its own training rows."""
 
-    def __init__(self, settings: DataSettings) -> None:
-        self.settings = settings
+    def __init__(self, settings: DataSettings, format_version: int = 3) -> None:
+        self.settings, self._is_earlier = settings, format_version < 3
         request = Request(settings, settings.label, settings.missing)
-        self.raw = raw = sources.joined(
-            sources.read_batches(settings.source, request), settings.source
-        )
-        self._test: Raw | None = None
-        self._is_truth_table = settings.source in builtin.TRUTH_TABLES and len(raw) == 4
+        self.raw = raw = joined(sources.read_batches(settings.source, request), settings.source)
+        self._is_truth_table = settings.source in sources.TRUTH_TABLES and len(raw) == 4
+        separator, is_certain = settings.label_separator, bool(settings.categorical)
         if isinstance(raw, Table):
-            self._roles, label = chosen_roles(raw, settings)
-            labels, self._label_name = raw.columns[label], raw.title(label)
-            is_certain, self._roles[label] = self._roles.get(label) == CATEGORY, LABEL
-        else:
-            if settings.drop or settings.text:
-                raise ValueError(
-                    f"data.drop and data.text are for tables; {raw.source} is an array"
-                )
-            if raw.labels is None:
-                raise ValueError(
-                    f"{raw.source} has no labels; set data.label to their array or file"
-                )
-            labels, is_certain = raw.labels, bool(settings.categorical)
-            names = {None: "stored with the rows", 0: "first column"}
-            self._label_name = names.get(raw.label_column, "last column")
-        where = f"{raw.source}: the label column ({self._label_name})"
-        self.classes = fit_classes(labels, settings, where, is_certain)
-        self.y = encode_labels(labels, self.classes, settings.missing, where)
+            self._roles, is_certain = chosen_roles(raw, settings)
+        elif settings.drop or settings.text:
+            raise ValueError(f"data.drop and data.text are for tables; {raw.source} is an array")
+        self._known = {role: self._columns(role) for role in (LABEL, GROUP, WEIGHT)}
+        label, group, weight = self._known.values()
+        if label is None:
+            raise ValueError(f"{raw.source} has no labels; set data.label to their array or file")
+        if separator and len(label.columns) > 1:
+            raise ValueError("data.label_separator is for one column of labels, not for several")
+        separator = separator or (label.delimiter if isinstance(raw, Matrix) else None)
+        self.classes = labels.fit_classes(
+            label, separator, settings, is_certain or self._is_earlier
+        )
+        self._about = Preprocessing.of_labels(self.classes, settings.missing)
+        self._about.is_multi_label = bool(separator) or len(label.columns) > 1
+        self._about.label_separator = separator or None
+        self.y = labels.encode_labels(label, self._about)
+        self.groups = labels.read_groups(group, settings.missing) if group else None
+        self.weights = labels.read_weights(weight, settings) if weight else None
+
+    def _columns(self, role: str) -> Table | None:
+        """The column of groups or weights, or the columns of labels."""
+        if isinstance(self.raw, Table):
+            positions = sorted(at for at, chosen in self._roles.items() if chosen == role)
+            return self.raw.select(positions) or None
+        if role == LABEL:
+            return self.raw.labels
+        name = getattr(self.settings, role)
+        return None if name is None else arrays.named_column(self.raw, str(name), f"data.{role}")
 
     def split(self, seed: int) -> Dataset:
         settings, random = self.settings, np.random.default_rng(seed % 2**64)
-        if not settings.test_source:
-            self._test = self._test or sources.own_test_set(settings.source)
-        has_test = bool(settings.test_source or self._test)
-        fraction = 0 if has_test or self._is_truth_table else settings.test_fraction
-        return self._prepare(
-            *hold_out(self.y, np.arange(len(self.y)), fraction, random), random, has_test
-        )
+        own_test = self.raw.test if isinstance(self.raw, Matrix) else None
+        separate = settings.test_source or own_test
+        fraction = 0 if separate or self._is_truth_table else settings.test_fraction
+        if fraction > 0 and self.groups is not None and self.groups.any():
+            fraction = max(fraction, 1 / (self.groups.max() + 1))  # At least one group is tested.
+        rest, test = hold_out(self.y, self.groups, np.arange(len(self.y)), fraction, random)
+        return self._prepare(rest, test, random, separate)
 
     def folds(self, k: int, seed: int) -> Iterator[Dataset]:
         """Stratified cross-validation: each row is a test row in one of the `k` datasets."""
         if self.settings.test_source:
             raise ValueError("folds take their test rows from data.source; unset data.test_source")
-        if k < 2 or (k > len(self.y) and not self._is_truth_table):
-            raise ValueError(f"folds must be from 2 to the {len(self.y):,} rows, not {k}")
-        if self._is_truth_table:
+        if self._is_truth_table and k >= 2:
             return (self.split(seed) for _ in range(k))
         random = np.random.default_rng(seed % 2**64)
-        folds = fold_numbers(self.y, k, random)
+        folds = fold_numbers(self.y, self.groups, k, random)
         return (
             self._prepare(np.flatnonzero(folds != fold), np.flatnonzero(folds == fold), random)
             for fold in range(k)
@@ -103,36 +113,51 @@ class Source:
         rest: np.ndarray,
         test: np.ndarray,
         random: np.random.Generator,
-        has_test: bool = False,
+        separate_test: str | Matrix | None = None,
     ) -> Dataset:
-        fraction = 0 if self._is_truth_table else self.settings.validation_fraction
-        parts, notes = [*hold_out(self.y, rest, fraction, random), test], list(self.raw.notes)
-        if isinstance(self.raw, Table):
-            dataset = self._prepare_table(self.raw, parts, notes)
-        else:
-            dataset = self._prepare_matrix(self.raw, parts, notes)
-        if has_test:
-            dataset.test = self._separate_test(dataset.preprocessing, notes)
+        settings, notes = self.settings, list(self.raw.notes)
+        fraction = 0 if self._is_truth_table else settings.validation_fraction
+        train, validation = hold_out(self.y, self.groups, rest, fraction, random)
+        fit = self._fit_table if isinstance(self.raw, Table) else self._fit_matrix
+        with np.errstate(all="ignore"):
+            about, features = fit(train, notes)
+        if not about.scaling.scale.isfinite().all():
+            name = about.feature_names[int(about.scaling.scale.isfinite().byte().argmin())]
+            raise ValueError(f"{self.raw.source}: the values of {name} overflow")
+        about.fill = about.scaling.center.clone()
+        about.scaling = about.scaling if settings.standardize else Scaling.none(about.features)
+
+        def part(index: np.ndarray) -> Split:
+            split = self._split(about, features, self.y, index)
+            split.weights = None if self.weights is None else torch.from_numpy(self.weights[index])
+            split.groups = None if self.groups is None else torch.from_numpy(self.groups[index])
+            return split
+
+        dataset = Dataset(part(train), part(validation), part(test), about)
+        notes += ["left on disk, and shuffled in blocks"] if dataset.train.pending else []
+        if separate_test:
+            dataset.test = self._separate_test(about, separate_test, notes)
         elif self._is_truth_table:
             dataset.test = dataset.train
             notes.append("a truth table is tested on its own four rows")
         sizes = (f"{len(split):,} {name}" for name, split in dataset.splits.items())
+        kind = "labels, any number a row" if about.is_multi_label else "classes"
         dataset.summary = [
-            f"Read {text.printable(self.settings.source)}: {len(self.y):,} rows, "
-            f"{dataset.preprocessing.features:,} features",
-            f"label: {text.printable(self._label_name)}",
-            f"{len(self.classes.values):,} classes: {text.listed(self.classes.values, 12)}",
+            f"Read {text.printable(settings.source)}: {len(self.y):,} rows, "
+            f"{about.features:,} features",
+            *(f"{role}: {text.listed(t.names or [])}" for role, t in self._known.items() if t),
+            f"{len(self.classes.values):,} {kind}: {text.listed(self.classes.values, 12)}",
             *self.classes.doubts("the label"),
             *notes,
             f"rows: {', '.join(sizes)}",
         ]
         return dataset
 
-    def _prepare_table(self, table: Table, parts: list[np.ndarray], notes: list[str]) -> Dataset:
-        settings = self.settings
-        fitted = ColumnFitter(table, parts[0], settings, self._roles).fit()
+    def _fit_table(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
+        table = self.raw
+        fitted = ColumnFitter(table, train, self.settings, self._roles, self._is_earlier).fit()
         columns = [each.column for each in fitted]
-        notes += summarize(fitted, settings)
+        notes += summarize(fitted, self.settings)
         widths = [column.width for column in columns]
         if not any(widths):
             found = "; ".join(notes) or "only a label"
@@ -140,53 +165,41 @@ class Source:
         require_model_size(len(self.classes.values), sum(widths))
         # Later files are matched by name, so a repeated one must fail now.
         table.find_all([c.name for c in columns if c.is_feature or c.role == LABEL])
-        fill = torch.from_numpy(np.repeat([each.mean for each in fitted], widths))
-        deviation = torch.from_numpy(np.repeat([each.deviation for each in fitted], widths))
-        scaling = (
-            Scaling(fill.clone(), deviation) if settings.standardize else Scaling.none(len(fill))
-        )
-        about = Preprocessing(self.classes, scaling, fill, settings.missing, columns)
+        scaling = Scaling.none(sum(widths))
+        is_number = torch.from_numpy(np.repeat([c.role == NUMBER for c in columns], widths))
+        numbers = [each.values for each in fitted if each.column.role == NUMBER]
+        measured = earlier.measure_columns(numbers, train)
+        scaling.center[is_number], scaling.scale[is_number] = measured.center, measured.scale
+        about = replace(self._about, scaling=scaling, columns=columns)
         about.has_header, about.delimiter = bool(table.names), table.delimiter
-        values = [each.values for each in fitted if each.column.is_feature]
-        y = torch.from_numpy(self.y)
-        train, validation, test = (
-            Split(about.assemble(values, part), y[part], torch.from_numpy(part), is_table=True)
-            for part in parts
-        )
-        return Dataset(train, validation, test, about)
+        return about, [each.values for each in fitted if each.column.is_feature]
 
-    def _prepare_matrix(self, matrix: Matrix, parts: list[np.ndarray], notes: list[str]) -> Dataset:
-        x, indices = matrix.x, [torch.from_numpy(part) for part in parts]
+    def _fit_matrix(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
+        matrix, x = self.raw, self.raw.x
         require_model_size(len(self.classes.values), x.shape[1])
         if x.is_sparse_csr:
             require_enough_entries(len(self.classes.values), x.shape[1], len(x.values()))
         matrix.require_usable(x.shape[1])
         scaling = Scaling.none(x.shape[1])
         if self.settings.standardize:
-            with np.errstate(all="ignore"):
-                scaling = Scaling.fit(x, indices[0])
-            sparse_note = "sparse, scaled by each feature's largest size"
-            notes.append(sparse_note if x.is_sparse_csr else "standardised")
-        if not scaling.scale.isfinite().all():
-            raise ValueError(f"{matrix.source}: the features' values overflow")
-        about = Preprocessing(self.classes, scaling, scaling.center.clone(), self.settings.missing)
-        about.image_shape, about.first_index = matrix.image_shape, matrix.first_index
-        about.label_column = matrix.label_column
-        y = torch.from_numpy(self.y)
-        train, validation, test = (self._matrix_split(matrix, y, at, scaling) for at in indices)
-        notes += ["left on disk, and shuffled in blocks"] if train.pending else []
-        return Dataset(train, validation, test, about)
+            scaling = earlier.measure_matrix(x, torch.from_numpy(train))
+            notes.append("sparse, and scaled" if x.is_sparse_csr else "standardised")
+        about = replace(self._about, scaling=scaling, image_shape=matrix.image_shape)
+        about.first_index, about.label_column = matrix.first_index, matrix.label_column
+        return about, matrix
 
-    def _matrix_split(
-        self, matrix: Matrix, y: torch.Tensor, index: torch.Tensor, scaling: Scaling
+    def _split(
+        self, about: Preprocessing, features: Features, y: np.ndarray, index: np.ndarray
     ) -> Split:
-        wish = self.settings.memory_map
-        is_large = 4 * matrix.x.numel() > _MAP_ABOVE_BYTES if wish is None else wish
-        if matrix.is_mapped and is_large and len(index):
-            return Split(matrix.x, y[index], index, pending=scaling)
-        return Split(scaling.apply(matrix.x, index), y[index], index)
+        labels, source_rows = torch.from_numpy(y[index]), torch.from_numpy(index)
+        if isinstance(features, Matrix) and features.is_mapped and len(index):
+            wish = self.settings.memory_map
+            if 4 * features.x.numel() > _MAP_ABOVE_BYTES if wish is None else wish:
+                return Split(features.x, labels, source_rows, pending=about.scaling)
+        x = about.prepare(features, index)
+        return Split(x, labels, source_rows, is_table=bool(about.columns))
 
-    def _separate_test(self, about: Preprocessing, notes: list[str]) -> Split:
+    def _separate_test(self, about: Preprocessing, source: str | Matrix, notes: list[str]) -> Split:
         settings, label = self.settings, self.settings.test_label
         if label is None and str(settings.label).lower().endswith(".npy"):
             raise ValueError(
@@ -194,16 +207,9 @@ class Source:
             )
         if label is None and isinstance(settings.label, str) and isinstance(self.raw, Matrix):
             label = settings.label
-        source = settings.test_source or settings.source
-        self._test = raw = self._test or sources.joined(
-            Reading(about, source, settings, label), source
-        )
-        reading = Reading(about, raw, settings, label)
-        y, index = reading.targets(raw), torch.arange(len(raw))
-        if isinstance(raw, Matrix) and not about.columns:
-            raw.require_usable(about.features)
-            notes += raw.notes
-            return self._matrix_split(raw, y, index, about.scaling)
-        split = Split(stacked(list(reading.slabs(raw))), y, index)
+        reading = Reading(about, source, settings, label)
+        raw = joined(reading, settings.test_source or settings.source)
+        y = reading.targets(raw).numpy()
+        split = self._split(about, reading.features(raw), y, np.arange(len(y)))
         notes += reading.notes
         return split

@@ -1,7 +1,6 @@
 """Everything learned from the training rows that later files need: saved with the model."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -9,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceptron_torch.data.raw import Matrix
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, TEXT, Column
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.targets import unit_count
+
+Features = Matrix | list[Any]
+"""An array's rows, or for each feature column of a table its numbers, codes or sparse rows."""
 
 
 @dataclass
@@ -31,6 +34,11 @@ class Preprocessing:
     is_multi_label: bool = False  # Then `classes` are the labels, of which a row has any number.
     label_separator: str | None = None
 
+    @classmethod
+    def of_labels(cls, classes: Categories, missing: Sequence[str], features: int = 0) -> Self:
+        """One that leaves the features as they are."""
+        return cls(classes, Scaling.none(features), torch.zeros(features).double(), list(missing))
+
     @property
     def units(self) -> int:
         """The layer's outputs: one for each label or class, but two classes share one."""
@@ -39,7 +47,7 @@ class Preprocessing:
 
     @property
     def features(self) -> int:
-        return len(self.fill)
+        return len(self.scaling.center)
 
     @property
     def feature_names(self) -> list[str]:
@@ -56,55 +64,52 @@ class Preprocessing:
         roles = [column.role for column in self.columns if column.is_feature]
         return TEXT in roles or (bool(roles) and self.features > max(256, 8 * len(roles)))
 
+    @property
+    def label_names(self) -> list[str]:
+        """Of the columns in which a table has its labels."""
+        has_many = self.is_multi_label and not self.label_separator
+        own = [column.name for column in self.columns if column.role == LABEL]
+        return own or (self.classes.values if has_many else ["label"])
+
     def as_columns(self) -> list[Column]:
         """A model trained on a matrix takes a table of its features, and perhaps its label."""
         if self.columns:
             return self.columns
         columns = [Column(f"feature {position}", NUMBER) for position in range(self.features)]
-        columns.insert(0 if self.label_column == 0 else len(columns), Column("label", LABEL))
-        return columns
+        labels = [Column(name, LABEL) for name in self.label_names]
+        return labels + columns if self.label_column == 0 else columns + labels
 
-    def assemble(
-        self, values: Sequence[Any], index: np.ndarray, scaled: bool = True, dtype: Any = np.float32
+    def prepare(
+        self, features: Features, index: np.ndarray, scaled: bool = True, dtype: Any = np.float32
     ) -> Tensor:
-        """Rows `index` of the feature columns' values: filled in, one-hot and scaled."""
+        """Rows `index`, with categories one-hot. With `scaled`, filled in and scaled too."""
+        scaling = self.scaling if scaled else Scaling.none(self.features)
+        if isinstance(features, Matrix):
+            return scaling.apply(features.x, torch.from_numpy(index), dtype)
+        fill, center, scale = self.fill.numpy(), scaling.center.numpy(), scaling.scale.numpy()
         columns = [column for column in self.as_columns() if column.is_feature]
-        starts = np.cumsum([0, *(column.width for column in columns)]).tolist()
-        parts = list(zip(columns, values, starts, strict=False))
-        fill, center, scale = (self.tensors()[name].numpy() for name in ("fill", "center", "scale"))
-
-        def prepared(block: np.ndarray, features: Any) -> np.ndarray:
-            if scaled:
-                np.copyto(block, fill[features], where=np.isnan(block))
-                block -= center[features]
-                block /= scale[features]
-            return block
-
-        if self.is_sparse:
+        blocks, start, is_sparse = [], 0, self.is_sparse
+        for column, values in zip(columns, features, strict=True):
+            values = values[index]
+            if column.role == NUMBER and scaled:
+                values[np.isnan(values)] = fill[start]
+                values = (values - center[start]) / scale[start]
+            blocks.append((column.sparse if is_sparse else column.dense)(values, dtype))
+            start += column.width
+        if is_sparse:
             from scipy.sparse import hstack
 
-            blocks = [
-                _sparse_block(prepared(v[index], at) if c.role == NUMBER else v[index], c, dtype)
-                for c, v, at in parts
-            ]
             return rows.as_rows(hstack(blocks, "csr"))
-        x = np.empty((len(index), self.features), dtype)
+        return torch.from_numpy(np.vstack(blocks, dtype=dtype)).T.clone(
+            memory_format=torch.contiguous_format
+        )
 
-        def fill_in(part: slice) -> None:
-            block = np.empty((self.features, len(index[part])))
-            for column, cells, start in parts:
-                chosen = cells.take(index[part], mode="clip")
-                ones = np.arange(column.width)[:, None]
-                block[start : start + column.width] = (
-                    chosen == ones if column.categories else chosen
-                )
-            x[part] = prepared(block, np.s_[:, None]).T
-
-        # Not a power of two, or the transposition would hit one cache set over and over.
-        block_rows = max(63, min(8184, (16 << 20) // (8 * self.features)))
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            list(pool.map(fill_in, rows.slabs(len(index), 1, block_rows)))
-        return torch.from_numpy(x)
+    def spelled(self, predicted: Tensor) -> list[str]:
+        """Class indices, or a bool matrix (rows, labels), as the text of a cell for each row."""
+        names = np.array(self.classes.values, object)
+        if not self.is_multi_label:
+            return names[predicted.numpy()].tolist()
+        return [(self.label_separator or ",").join(names[row]) for row in predicted.bool().numpy()]
 
     def describe(self) -> dict[str, Any]:
         """All but the tensors, as JSON values."""
@@ -123,17 +128,3 @@ class Preprocessing:
         scaling = Scaling(tensors["center"], tensors["scale"])
         parts: dict[str, Any] = {"classes": Categories(**described["classes"]), "columns": columns}
         return cls(**described | parts, scaling=scaling, fill=tensors["fill"])
-
-
-def _sparse_block(values: Any, column: Column, dtype: Any) -> Any:
-    """One column's features as CSR. A number is stored even where it is zero."""
-    from scipy.sparse import csr_matrix
-
-    if column.role == TEXT:
-        return values.astype(dtype, copy=False)
-    if column.role == NUMBER:
-        entries = values, np.zeros(len(values), np.int32), np.arange(len(values) + 1)
-    else:
-        is_known = values >= 0
-        entries = np.ones(is_known.sum()), values[is_known], np.append(0, is_known.cumsum())
-    return csr_matrix(entries, (len(values), column.width), dtype)

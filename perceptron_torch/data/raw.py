@@ -1,35 +1,16 @@
 """What the readers return: rows as the file has them, before any preprocessing."""
 
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
+import numpy as np
 import pyarrow as pa
-import torch
 from torch import Tensor
 
-from perceptron_torch.data.settings import MISSING, Format
 from perceptron_torch.inputs import rows
 from perceptron_torch.output import text
-
-if TYPE_CHECKING:
-    from perceptron_torch.data.schema.matching import Matcher
-
-
-@dataclass
-class Request:
-    """What a reader needs to know besides the path."""
-
-    format: Format = field(default_factory=Format)
-    label: int | str | None = None
-    missing: Sequence[str] = MISSING
-    # What a trained model knows of its files:
-    expected: "Matcher | None" = None
-    features: int | None = None
-    first_index: int | None = None
-    label_column: int | None = None
-    cuts_label: bool = True  # False where the model finds its label among an array's columns.
 
 
 @dataclass
@@ -49,22 +30,32 @@ class Table:
     def title(self, position: int) -> str:
         return (self.names[position] if self.names else "") or f"column {position}"
 
-    def place(self, position: int, row: int) -> str:
-        """A cell, for an error message."""
-        name = f"column {self.names[position]!r}" if self.names else self.title(position)
-        return f"{self.source}: {name}, data row {self.first_row + row + 1:,}"
+    def require(self, position: int, is_valid: np.ndarray, fault: str) -> None:
+        """Raise an error that names the column's first cell that is not valid."""
+        if not is_valid.all():
+            row = int(is_valid.argmin())
+            cell = self.columns[position][row].as_py()
+            shown = "" if cell is None else str(cell).strip()[:60]
+            title = self.title(position)
+            name = title if title.startswith("column ") else f"column {title!r}"
+            raise ValueError(
+                f"{self.source}: {name}, data row {self.first_row + row + 1:,}: {shown!r} {fault}"
+            )
+
+    def select(self, positions: Sequence[int]) -> Self:
+        names = list(map(self.title, positions))
+        return replace(self, columns=[self.columns[at] for at in positions], names=names)
 
     def find_all(self, wanted: Sequence[str]) -> list[int | None]:
         """The column of each name; failing that, of that name in another letter case."""
-        exact, loose = defaultdict(list), defaultdict(list)
-        for position in range(len(self.names or [])):
-            exact[self.title(position)].append(position)
-            loose[name_key(self.title(position))].append(position)
+        exact, loose, taken = defaultdict(list), defaultdict(list), set(wanted)
+        for position, title in enumerate(map(self.title, range(len(self.names or [])))):
+            exact[title].append(position)
+            if title not in taken:  # A column that is itself wanted cannot stand in: X is not x.
+                loose[name_key(title)].append(position)
         found: list[int | None] = []
         for name in wanted:
-            # A column that is itself wanted cannot stand in for another: X is not x.
-            alike = (at for at in loose[name_key(name)] if self.title(at) not in wanted)
-            matches = exact[name] or list(alike)
+            matches = exact[name] or loose[name_key(name)]
             if len(matches) > 1:
                 raise ValueError(f"{self.source} has {len(matches)} columns named {name!r}")
             found.append(matches[0] if matches else None)
@@ -86,7 +77,7 @@ class Matrix:
     """Numeric features, with their labels apart."""
 
     x: Tensor  # (rows, features), dense or CSR
-    labels: pa.Array | None
+    labels: Table | None
     source: str
     image_shape: list[int] | None = None
     first_index: int | None = None  # svmlight: the number of the first feature.
@@ -94,6 +85,8 @@ class Matrix:
     label_column: int | None = None  # Where the labels were cut out of the array.
     first_row: int = 0
     notes: list[str] = field(default_factory=list)
+    arrays: dict[str, Any] = field(default_factory=dict)  # All that an archive holds, by name.
+    test: "Matrix | None" = None  # The source's own test set.
 
     def __len__(self) -> int:
         return self.x.shape[0]
@@ -114,11 +107,19 @@ def name_key(name: str) -> str:
     return " ".join(name.split()).casefold()
 
 
-def stacked(slabs: list[Tensor]) -> Tensor:
-    """`torch.cat`, which torch does not offer for sparse rows."""
-    if not slabs[0].is_sparse_csr:
-        return torch.cat(slabs)
-    lengths = torch.cat([torch.zeros(1).long(), *(slab.crow_indices().diff() for slab in slabs)])
-    columns = torch.cat([slab.col_indices() for slab in slabs]).long()
-    values = torch.cat([slab.values() for slab in slabs])
-    return rows.csr(lengths.cumsum(0), columns, values, (len(lengths) - 1, slabs[0].shape[1]))
+def joined(batches: Iterable[Any], source: str) -> Any:
+    """A source's batches as one table or matrix."""
+    parts = list(filter(len, batches))
+    if not parts:
+        raise ValueError(f"{source} has no rows")
+    if len(parts) == 1:
+        return parts[0]
+    if isinstance(parts[0], Matrix):
+        x, labels = rows.concatenated([part.x for part in parts]), [part.labels for part in parts]
+        notes = list({note for part in parts for note in part.notes})
+        return replace(parts[0], x=x, labels=joined(labels, source), notes=notes)
+    if any(part.names != parts[0].names for part in parts):
+        raise ValueError(f"{source} has a column of lists that differ in length")
+    pieces = zip(*(part.columns for part in parts), strict=True)
+    chunks = ([c for piece in column for c in pa.chunked_array(piece).chunks] for column in pieces)
+    return replace(parts[0], columns=list(map(pa.chunked_array, chunks)))

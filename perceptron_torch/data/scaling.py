@@ -9,7 +9,7 @@ from torch import Tensor
 
 from perceptron_torch.inputs import rows
 
-_CACHED_BYTES = 1 << 20
+_CACHED_BYTES = 4 << 20
 
 
 @dataclass
@@ -22,29 +22,6 @@ class Scaling:
     @classmethod
     def none(cls, features: int) -> Self:
         return cls(torch.zeros(features).double(), torch.ones(features).double())
-
-    @classmethod
-    def fit(cls, x: Tensor, train: Tensor) -> Self:
-        """By mean and deviation; for sparse rows by the largest size, which keeps zeros zero."""
-        scaling = cls.none(x.shape[1])
-        if x.is_sparse_csr:
-            seen = rows.take(x, train)
-            sizes = seen.values().abs().double()
-            scaling.scale.scatter_reduce_(0, seen.col_indices(), sizes, "amax", include_self=False)
-        else:
-            # Measured from one row, so that a large mean does not cancel a small deviation.
-            origin = x[train[0]].double().numpy()
-            sums, squares = np.zeros_like(origin), np.zeros_like(origin)
-            for part in rows.slabs(len(train), 8 * x.shape[1], _CACHED_BYTES):
-                offsets = rows.take(x, train[part]).double().numpy()
-                offsets -= origin
-                sums += offsets.sum(axis=0)
-                squares += np.einsum("ij,ij->j", offsets, offsets)
-            shift = sums / len(train)
-            deviation = np.sqrt(np.maximum(squares / len(train) - shift**2, 0))
-            scaling = cls(torch.from_numpy(origin + shift), torch.from_numpy(deviation))
-        scaling.scale[scaling.scale == 0] = 1
-        return scaling
 
     def apply(self, x: Tensor, index: Tensor | None = None, dtype: Any = np.float32) -> Tensor:
         """Rows `x[index]`, scaled, as new rows of NumPy's `dtype`."""
@@ -61,7 +38,7 @@ class Scaling:
         )
         center, scale = self.center.to(working), self.scale.to(working)
         scaled = torch.from_numpy(np.empty((len(x if index is None else index), x.shape[1]), dtype))
-        for part in rows.slabs(len(scaled), rows.row_bytes(x), 4 * _CACHED_BYTES):
+        for part in rows.slabs(len(scaled), rows.row_bytes(x), _CACHED_BYTES):
             piece = rows.take(x, part if index is None else index[part]).to(working)
             torch.div(piece - center, scale, out=scaled[part])
         return scaled

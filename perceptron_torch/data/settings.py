@@ -5,6 +5,14 @@ from typing import Literal
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
 
+Columns = list[int | str] | int | str  # Names, or positions from 0.
+
+
+def as_list(columns: Columns | None) -> list[int | str]:
+    if columns is None or columns is False:
+        return []
+    return list(columns) if isinstance(columns, list | tuple) else [columns]
+
 
 @dataclass
 class Format:
@@ -12,7 +20,7 @@ class Format:
 
     Args:
         header: Whether a table's first row holds the column names.
-        delimiter: The character between cells; " " means runs of blanks.
+        delimiter: The character between cells; " " for runs of blanks; none for plain lines.
         decimal: The decimal mark.
         encoding: A text encoding other than Unicode, such as cp1252.
         sheet: The name of an .xlsx file's sheet.
@@ -34,8 +42,12 @@ class DataSettings(Format):
             worked_example), a file, or a folder of IDX files.
         test_source: A separate test file. Without one, a stratified split.
         label: The label column's name or position from 0 (default: the last); an array's name;
-            or, for .npy features, a .npy file of labels.
-        test_label: The same for test_source, where it differs.
+            or, for .npy features, a .npy file of labels. Or a list of 0/1 columns, one for each
+            of several labels.
+        label_separator: What stands between the labels, where a cell holds several.
+        group: A column (or array) whose groups are never split between training and testing.
+        weight: A column (or array) of row weights.
+        test_label: The label of test_source, where it differs.
         drop: Columns to ignore.
         categorical: Columns to treat as categories whatever they look like.
         text: The columns of sentences; false or [] for none. By default they are recognised.
@@ -49,10 +61,10 @@ class DataSettings(Format):
 
     source: str = "digits"
     test_source: str | None = None
-    label: int | str | None = None
-    test_label: int | str | None = None
-    drop: list[int | str] | int | str = field(default_factory=list)
-    categorical: list[int | str] | int | str = field(default_factory=list)
+    label: Columns | None = None
+    test_label: Columns | None = None
+    drop: Columns = field(default_factory=list)
+    categorical: Columns = field(default_factory=list)
     text: list[int | str] | bool | int | str | None = None
     missing: list[str] = field(default_factory=lambda: list(MISSING))
     match_case: bool | None = None
@@ -60,3 +72,6 @@ class DataSettings(Format):
     validation_fraction: float = 0.1
     standardize: bool = True
     memory_map: bool | None = None
+    label_separator: str | None = None
+    group: int | str | None = None
+    weight: int | str | None = None

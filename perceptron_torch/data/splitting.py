@@ -1,4 +1,4 @@
-"""A seeded, stratified split, and the rows of one part of it."""
+"""A seeded, stratified split that keeps groups whole, and the rows of one part of it."""
 
 import zlib
 from collections.abc import Iterable, Iterator
@@ -58,28 +58,51 @@ class Split:
 
 
 def hold_out(
-    y: np.ndarray, index: np.ndarray, fraction: float, random: np.random.Generator
+    y: np.ndarray,
+    groups: np.ndarray | None,
+    index: np.ndarray,
+    fraction: float,
+    random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rows `index` as (kept, held out), in file order. Every class keeps a row."""
+    """Rows `index` as (kept, held out), in file order. Every class keeps a row or a group."""
     if not 0 <= fraction < 1:
         raise ValueError(f"a fraction to hold out must be from 0 to below 1, not {fraction}")
     if fraction == 0:
         return index, index[:0]
-    labels = y[index]
-    counts = np.bincount(labels)
-    shuffled = random.permutation(len(index))
-    keys = labels[shuffled].astype(np.min_scalar_type(len(counts)))  # Narrow keys sort by radix.
-    by_class = shuffled[np.argsort(keys, kind="stable")]
+    owners, counts, order = _by_class(y[index], None if groups is None else groups[index], random)
     # Rounding the running total keeps the overall fraction even with a few rows a class.
     quotas = np.minimum(np.diff(np.round(counts.cumsum() * fraction), prepend=0), counts - 1)
     ends = np.repeat(counts.cumsum() - counts + quotas, counts)
-    is_held = np.zeros(len(index), bool)
-    is_held[by_class[np.arange(len(index)) < ends]] = True
-    return index[~is_held], index[is_held]
+    is_held = np.zeros(len(order), bool)
+    is_held[order[np.arange(len(order)) < ends]] = True
+    return index[~is_held[owners]], index[is_held[owners]]
 
 
-def fold_numbers(y: np.ndarray, k: int, random: np.random.Generator) -> np.ndarray:
-    """Each row's fold. The rows are dealt out in turn, class by class."""
-    shuffled, folds = random.permutation(len(y)), np.empty(len(y), np.int64)
-    folds[shuffled[np.argsort(y[shuffled], kind="stable")]] = np.arange(len(y)) % k
-    return folds
+def fold_numbers(
+    y: np.ndarray, groups: np.ndarray | None, k: int, random: np.random.Generator
+) -> np.ndarray:
+    """Each row's fold. The rows or groups are dealt out in turn, class by class."""
+    owners, _, order = _by_class(y, groups, random)
+    if not 2 <= k <= len(order):
+        units = "rows" if groups is None else "groups"
+        raise ValueError(f"folds must be from 2 to the {len(order):,} {units}, not {k}")
+    return (np.argsort(order) % k)[owners]
+
+
+def _by_class(
+    y: np.ndarray, groups: np.ndarray | None, random: np.random.Generator
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each row's group, each class's number of groups, and the groups shuffled within classes.
+
+    Without groups each row is its own. A group, or a row of several labels, counts for its rarest.
+    """
+    if y.ndim == 2:
+        by_rarity = np.argsort(y.sum(axis=0), kind="stable")
+        y = np.where(y.any(axis=1), y[:, by_rarity].argmax(axis=1), y.shape[1])
+    owners = np.arange(len(y))
+    if groups is not None:
+        by_rarity = np.lexsort((y, np.bincount(y)[y]))
+        y = y[by_rarity[np.unique(groups[by_rarity], return_index=True)[1]]]
+        owners = np.unique(groups, return_inverse=True)[1]
+    shuffled = random.permutation(len(y))
+    return owners, np.bincount(y), shuffled[np.argsort(y[shuffled], kind="stable")]

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.output import files
 from perceptron_torch.saved.model import Model
 
@@ -18,26 +17,24 @@ from perceptron_torch.saved.model import Model
 class _Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
-        self.layer = copy.deepcopy(model.layer).cpu().float()
-        self.temperature = model.temperature
-        figures = {name: tensor.float() for name, tensor in model.preprocessing.tensors().items()}
-        self.fill, self.center, self.scale = (
-            nn.Buffer(figures[n]) for n in ("fill", "center", "scale")
-        )
+        self.model, self.layer = model, copy.deepcopy(model.layer).cpu().float()
+        about = model.preprocessing
+        self.fill = nn.Buffer(about.fill.float())
+        self.center = nn.Buffer(about.scaling.center.float())
+        self.scale = nn.Buffer(about.scaling.scale.float())
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         filled = torch.where(features.isnan(), self.fill, features)
         scores = self.layer.scores((filled - self.center) / self.scale)
-        if self.temperature is None:
-            return scores, class_indices(scores)
-        return scores, class_indices(scores), probabilities(scores, self.temperature)
+        shares = [] if self.model.temperature is None else [self.model.probabilities(scores)]
+        return scores, self.model.decide(scores).long(), *shares
 
 
 def export_onnx(model: Model, path: str | Path) -> None:
     """Input `features` is what `model.encode` returns.
 
-    The outputs are `scores`, `class_index` and, if the model has them, `probabilities`. The file
-    is written only if onnxruntime gives the model's own values.
+    The outputs are `scores`, `class_index` (or `labels`) and, if the model has them,
+    `probabilities`. The file is written only if onnxruntime gives the model's own values.
     """
     try:
         import onnxruntime
@@ -47,7 +44,8 @@ def export_onnx(model: Model, path: str | Path) -> None:
     graph, random = _Graph(model).eval(), torch.Generator().manual_seed(0)
     sample = graph.center + graph.scale * torch.randn(8, len(graph.fill), generator=random)
     sample[0, 0] = torch.nan
-    names = ["scores", "class_index"] + ["probabilities"] * (model.temperature is not None)
+    names = ["scores", "labels" if model.preprocessing.is_multi_label else "class_index"]
+    names += [] if model.temperature is None else ["probabilities"]
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It asks for torchvision.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)
@@ -73,7 +71,7 @@ def export_onnx(model: Model, path: str | Path) -> None:
     expected = graph(sample)[0].detach().numpy()
     agrees = np.abs(scores - expected).max() <= 1e-4 * np.abs(expected).max()
     if model.temperature is not None:
-        own = probabilities(torch.from_numpy(scores), model.temperature)
+        own = model.probabilities(torch.from_numpy(scores))
         agrees &= np.abs(shares[0] - own.numpy()).max() <= 1e-4
     if not agrees:
         raise ValueError("onnxruntime's results differ from the model's, so nothing was written")

@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,35 +18,32 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from perceptron_torch.data.preprocessing import Preprocessing
-from perceptron_torch.data.raw import Matrix
+from perceptron_torch.data.raw import Matrix, Raw
 from perceptron_torch.data.readers import arrays, frames
 from perceptron_torch.data.reading import Reading
-from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.settings import MISSING
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
-from perceptron_torch.layers import (
-    KINDS,
-    Layer,
-    MultiLayerPerceptron,
-    kind_name,
-)
+from perceptron_torch.layers import KINDS, Layer, MultiLayerPerceptron, kind_name
 from perceptron_torch.learning.states import under
 from perceptron_torch.output import files
 from perceptron_torch.saved import in_place
 
 FILE_NAME = "model.safetensors"
-FORMAT_VERSION = 2
-
-
+FORMAT_VERSION = 3
 _METADATA_KEY = "perceptron_torch"
 
 
 @dataclass
 class Model:
-    """Predicts from data as the user has it: a data frame, an array, or a file's path."""
+    """A trained layer with its preprocessing, as `load` returns it.
+
+    Its methods take `data` in the form that it was trained on: a file's path, a data frame, an
+    array (rows, columns), a dict of columns, one row as a dict, a list of those, or for a model of
+    one column a list of its cells.
+    """
 
     layer: Layer
     preprocessing: Preprocessing
@@ -66,22 +64,18 @@ class Model:
         `classes` are the labels in the order of their units. `fill` (features,) stands in for
         missing values, and is zeros by default.
         """
-        scaling = Scaling.none(layer.in_features)
-        fill = torch.as_tensor(scaling.center if fill is None else fill).cpu().double().clone()
-        preprocessing = Preprocessing(
-            Categories.of_array(classes),
-            scaling,
-            fill,
-            list(MISSING),
-            is_multi_label=is_multi_label,
-        )
+        about = Preprocessing.of_labels(Categories.of_array(classes), MISSING, layer.in_features)
+        about.is_multi_label = is_multi_label
+        if fill is not None:
+            about.fill.copy_(torch.as_tensor(fill))
         if feature_names is not None:
-            names, label = [str(name) for name in feature_names], "label"
-            while label in names:
-                label += "_"
-            preprocessing.columns = [*(Column(n, NUMBER) for n in names), Column(label, LABEL)]
-            preprocessing.has_header = True
-        return cls(layer, preprocessing, temperature)
+            features, labels = list(map(str, feature_names)), about.label_names
+            while set(labels) & set(features):
+                labels = [label + "_" for label in labels]
+            about.columns = [Column(name, NUMBER) for name in features]
+            about.columns += [Column(name, LABEL) for name in labels]
+            about.has_header = True
+        return cls(layer, about, temperature)
 
     @property
     def classes(self) -> list[Any]:
@@ -97,41 +91,47 @@ class Model:
         return kind_name(self.layer)
 
     def predict(self, data: Any) -> np.ndarray:
-        """Each row's label."""
-        reading = self._reading(data)
-        indices = self._in_place("classify", reading)
-        if indices is None:
-            indices = rows.joined(map(class_indices, self.score_slabs(self._slabs(reading))))
-        return np.array(self.classes, self.preprocessing.classes.dtype).take(indices.numpy())
+        """Each row's label (rows,). With several labels a row, a 0/1 matrix (rows, labels)."""
+        predicted = rows.joined(self.decide(scores).long() for scores in self._scores(data)).numpy()
+        if self.preprocessing.is_multi_label:
+            return predicted.reshape(-1, self.preprocessing.units)
+        return np.array(self.classes, self.preprocessing.classes.dtype).take(predicted)
 
     def predict_proba(self, data: Any) -> np.ndarray:
-        """(rows, classes), in the order of `classes`. The largest is the predicted class's."""
-        temperature = self.require_temperature()
-        return probabilities(torch.from_numpy(self.scores(data)), temperature).numpy()
-
-    def require_temperature(self) -> float:
-        if self.temperature is None:
-            raise ValueError(
-                "this model has no probabilities: it was saved without a temperature to calibrate "
-                "them, as all files of format version 1 were; train it again"
-            )
-        return self.temperature
+        """(rows, classes), in the order of `classes`. With several labels a row, each one's own."""
+        return self.probabilities(torch.from_numpy(self.scores(data))).numpy()
 
     def scores(self, data: Any) -> np.ndarray:
         """(rows, units). With two classes, a positive score means the second."""
-        reading = self._reading(data)
-        scores = self._in_place("scores", reading)
-        if scores is None:
-            scores = torch.cat(list(self.score_slabs(self._slabs(reading))))
-        return scores.double().numpy()
+        return torch.cat([scores.double() for scores in self._scores(data)]).numpy()
+
+    def decide(self, scores: Tensor, threshold: float | None = None) -> Tensor:
+        """Scores (rows, units) to class indices (rows,), or to a bool matrix (rows, labels).
+
+        `threshold` is the probability above which a label, or the second of two classes, is picked.
+        """
+        about = self.preprocessing
+        if threshold is not None:
+            if about.units > 1 and not about.is_multi_label:
+                raise ValueError(
+                    f"a threshold is for two classes, and this model has {about.units:,}"
+                )
+            if not 0 < threshold < 1:
+                raise ValueError(f"a threshold is a probability between 0 and 1, not {threshold}")
+            scores = scores - self._temperature() * math.log(threshold / (1 - threshold))
+        return scores > 0 if about.is_multi_label else class_indices(scores)
+
+    def probabilities(self, scores: Tensor) -> Tensor:
+        """Scores (rows, units) to (rows, classes)."""
+        return probabilities(scores, self._temperature(), self.preprocessing.is_multi_label)
 
     def transform(self, data: Any) -> Tensor:
         """The rows as `layer` takes them."""
-        return torch.cat([slab.to_dense() for slab in self._slabs(self._reading(data))])
+        return torch.cat([slab.to_dense() for slab in self._slabs(_source_of(data))])
 
     def encode(self, data: Any) -> np.ndarray:
         """The rows as an exported graph takes them: categories and text encoded, numbers as is."""
-        slabs = self._slabs(self._reading(data), scaled=False)
+        slabs = self._slabs(_source_of(data), scaled=False)
         return torch.cat([slab.to_dense().float() for slab in slabs]).numpy()
 
     def score_slabs(
@@ -174,36 +174,48 @@ class Model:
             Path(path), safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)})
         )
 
-    def _reading(self, data: Any) -> Reading:
-        if isinstance(data, str | PathLike):
-            return Reading(self.preprocessing, str(data))
-        if isinstance(data, dict) or hasattr(data, "columns"):
-            return Reading(self.preprocessing, frames.from_frame(data))
-        if isinstance(data, Tensor):
-            data = data.cpu()
-        elif not hasattr(data, "tocsr"):
-            array = np.asarray(data)
-            if array.dtype.kind in "OU" and array.ndim == 2:  # As objects, numbers stay numbers.
-                table = frames.from_array(np.asarray(data, object), "the data")
-                return Reading(self.preprocessing, table)
-            data = array
-        return Reading(self.preprocessing, arrays.matrix_of(data, None, "the data"))
+    def _temperature(self) -> float:
+        if self.temperature is None:
+            raise ValueError(
+                "this model has no probabilities: it was saved without a temperature to calibrate "
+                "them, as all files of format version 1 were; train it again"
+            )
+        return self.temperature
 
-    def _in_place(self, kernel: str, reading: Reading) -> Tensor | None:
-        """Files never come this way, which spares the command the compiler's start."""
-        given, about = reading.source, self.preprocessing
-        if not (isinstance(given, Matrix) and in_place.serves(self.layer, about, given.x)):
-            return None
-        from perceptron_torch import kernels
+    def _scores(self, data: Any) -> Iterator[Tensor]:
+        source = _source_of(data)
+        if isinstance(source, Matrix) and in_place.serves(self.layer, self.preprocessing, source.x):
+            from perceptron_torch import kernels
 
-        return in_place.apply(getattr(kernels, kernel), self.layer, about, given.x)
+            return iter([in_place.apply(kernels.scores, self.layer, self.preprocessing, source.x)])
+        return self.score_slabs(self._slabs(source))
 
-    def _slabs(self, reading: Reading, scaled: bool = True) -> Iterator[Tensor]:
+    def _slabs(self, source: str | Raw, scaled: bool = True) -> Iterator[Tensor]:
         yield torch.empty(0, self.preprocessing.features)  # So that no rows give no predictions.
+        reading = Reading(self.preprocessing, source)
         for raw in reading:
-            yield from reading.slabs(raw, self.layer.out_features, scaled, self.row_dtype)
+            yield from reading.slabs(raw, scaled, self.row_dtype)
         for note in reading.notes:
             warnings.warn(note, stacklevel=2)
+
+
+def _source_of(data: Any) -> str | Raw:
+    if isinstance(data, str | PathLike):
+        return str(data)
+    if isinstance(data, list) and data and isinstance(data[0], dict):
+        names = dict.fromkeys(name for record in data for name in record)
+        data = {name: [record.get(name) for record in data] for name in names}
+    if isinstance(data, dict) or hasattr(data, "columns"):
+        return frames.from_frame(data)
+    if isinstance(data, Tensor):
+        data = data.cpu()
+    elif not hasattr(data, "tocsr"):
+        array = np.asarray(data)
+        if array.dtype.kind in "OU" and array.ndim in (1, 2):
+            cells = np.asarray(data, object)  # As objects, numbers stay numbers.
+            return frames.from_array(cells[:, None] if cells.ndim == 1 else cells, "the data")
+        data = array
+    return arrays.matrix_of(data, None, "the data")
 
 
 def model_path(path: str | PathLike[str]) -> Path:
@@ -212,7 +224,10 @@ def model_path(path: str | PathLike[str]) -> Path:
 
 
 def load(path: str | PathLike[str]) -> Model:
-    """Open a model file, or the one in a run's folder, on the CPU. It runs no code from it."""
+    """Open a model file, or the one in a run's folder, on the CPU. It runs no code from it.
+
+    For example, `load("runs/rule").predict("new.csv")` is an array with a label for each row.
+    """
     path = model_path(path)
     if not path.is_file():
         raise FileNotFoundError(f"there is no model file {path}")
@@ -245,7 +260,6 @@ def _checksum(description: dict[str, Any], tensors: dict[str, Tensor]) -> str:
 
 
 def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
-
     checksum = described.pop("checksum", None)
     if (checksum or described["format_version"] != 1) and checksum != _checksum(described, tensors):
         raise ValueError("its checksum does not match")

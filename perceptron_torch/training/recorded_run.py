@@ -54,7 +54,8 @@ def train(
     settings = earlier.adapted(settings) if earlier else settings
     settings.model.check()
 
-    dataset, saver = load_dataset(settings.data, settings.seed), RunCheckpoint()
+    version = {"format_version": earlier.version} if earlier else {}
+    dataset, saver = load_dataset(settings.data, settings.seed, **version), RunCheckpoint()
     own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": saver}
     callbacks = [
         callback for key, callback in own.items() if settings.trainer.get(key) is not False

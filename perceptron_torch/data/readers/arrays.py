@@ -2,8 +2,10 @@
 
 import gzip
 import math
+import re
 import struct
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
@@ -14,16 +16,20 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from perceptron_torch.data.raw import Matrix, Request
+from perceptron_torch.data.raw import Matrix, Table
+from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.inputs.limits import require_modest_expansion
 from perceptron_torch.inputs.rows import as_rows
 from perceptron_torch.output import text
 
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _LABEL_NAMES = {"y", "label", "labels", "target", "targets"}
+_SET_NAME = re.compile(r"(?i)^(train|test)_|_(train|test)$")
 
 
-def matrix_of(features: Any, labels: Any, source: str) -> Matrix:
+def matrix_of(
+    features: Any, labels: Any, source: str, name: str = "stored with the rows"
+) -> Matrix:
     """Rows of any shape are flattened; (height, width) is remembered for the pictures."""
     if isinstance(features, np.ndarray) and features.dtype.kind not in "biuf":
         raise ValueError(f"{source}: features must be real numbers, not {features.dtype}")
@@ -32,32 +38,53 @@ def matrix_of(features: Any, labels: Any, source: str) -> Matrix:
         raise ValueError(f"{source}: expected real (rows, features), got shape {tuple(x.shape)}")
     sides = [side for side in x.shape[1:] if side > 1]
     image_shape = sides if len(sides) == 2 else None
-    if labels is not None:
-        if isinstance(labels, torch.Tensor):
-            labels = (labels.double() if labels.is_floating_point() else labels).numpy()
-        if labels.shape not in ((len(x),), (len(x), 1)):
-            raise ValueError(f"{source}: {len(x):,} rows, but labels of shape {labels.shape}")
-        labels = labels.reshape(-1)
-        labels = pa.array(
-            labels.astype(str if labels.dtype.kind == "S" else labels.dtype.newbyteorder("="))
-        )
+    labels = None if labels is None else _table_of(labels, name, x.shape[0], source)
     return Matrix(x if x.dim() == 2 else x.flatten(1), labels, source, image_shape)
+
+
+def named_column(matrix: Matrix, name: str, setting: str) -> Table:
+    """Another array of the matrix's archive, or a .npy file, with a value for each row."""
+    array = _mapped(Path(name).expanduser()) if name.endswith(".npy") else None
+    array = matrix.arrays.get(_SET_NAME.sub("", name), array)
+    if array is None or math.prod(array.shape[1:]) != 1:
+        raise ValueError(f"{setting}: {name!r} is no vector in {matrix.source}, and no .npy file")
+    return _table_of(array, name, len(matrix), matrix.source)
+
+
+def _table_of(array: Any, name: str, count: int, source: str) -> Table:
+    """A vector as a column with that name, or a matrix as columns that are numbered."""
+    if isinstance(array, torch.Tensor):
+        array = (array.double() if array.is_floating_point() else array).numpy()
+    if array.ndim not in (1, 2) or len(array) != count:
+        raise ValueError(f"{source}: {count:,} rows, but an array ({name}) of shape {array.shape}")
+    array = array.astype(str if array.dtype.kind == "S" else array.dtype.newbyteorder("="))
+    columns = list(map(pa.array, np.atleast_2d(array.T)))
+    return Table(
+        columns, [name] if len(columns) == 1 else list(map(str, range(len(columns)))), source
+    )
 
 
 def read_npy(path: Path, request: Request) -> Iterator[Matrix]:
     array, label = _mapped(path), request.label
-    labels, column = None, None
+    about = request.expected.about if request.expected else None
+    # A model that was trained on a table finds its label among the columns by itself.
+    has_label = array.ndim == 2 and not (
+        about and (about.columns or about.features == array.shape[1])
+    )
     if isinstance(label, str):
-        labels = _mapped(Path(label).expanduser())
-    elif request.cuts_label and array.ndim == 2 and array.shape[1] != request.features:
-        label = request.label_column if label is None else label
-        column = -1 if label is None else label
-        if column not in (0, -1, array.shape[1] - 1):
+        matrix = matrix_of(array, _mapped(Path(label).expanduser()), str(path), label)
+    elif has_label:
+        label = about.label_column if about and label is None else label
+        if label not in (None, 0, -1, array.shape[1] - 1):
             raise ValueError(f"{path}: the label column of a .npy file must be its first or last")
-        array, labels = array[:, 1:] if column == 0 else array[:, :-1], array[:, column]
-    matrix = matrix_of(array, labels, str(path))
-    matrix.is_mapped, matrix.label_column = True, column
-    yield matrix
+        if label == 0:
+            matrix = matrix_of(array[:, 1:], array[:, 0], str(path), "first column")
+        else:
+            matrix = matrix_of(array[:, :-1], array[:, -1], str(path), "last column")
+        matrix.label_column = label if isinstance(label, int) else -1
+    else:
+        matrix = matrix_of(array, None, str(path))
+    yield replace(matrix, is_mapped=True)
 
 
 def _mapped(path: Path) -> np.ndarray:
@@ -89,22 +116,44 @@ def read_safetensors(path: Path, request: Request) -> Iterator[Matrix]:
 
 
 def _from_named(arrays: Mapping[str, Any], request: Request, source: str) -> Matrix:
+    """Arrays with names such as x_test and y_test are the archive's own test set."""
+    train: dict[str, Any] = {}
+    test: dict[str, Any] = {}
+    for name, array in arrays.items():
+        found = _SET_NAME.search(name)
+        (test if found and "test" in found[0].lower() else train)[_SET_NAME.sub("", name)] = array
+    label = None if request.label is None else _SET_NAME.sub("", str(request.label))
+    if not (train and any(array.ndim > 1 for array in test.values())):
+        return _one_set(test | train, label, source)
+    own_test = _one_set(test, label, source)
+    return own_test if request.expected else replace(_one_set(train, label, source), test=own_test)
+
+
+def _one_set(arrays: dict[str, Any], label: str | None, source: str) -> Matrix:
     holds = f"it holds {text.listed([f'{name} {tuple(a.shape)}' for name, a in arrays.items()])}"
-    label = request.label
     if label is None:
         vectors = [name for name, a in arrays.items() if a.ndim and math.prod(a.shape[1:]) == 1]
-        likely = [name for name in vectors if name.lower() in _LABEL_NAMES] or vectors
+        likely = [name for name in arrays if name.lower() in _LABEL_NAMES] or vectors
         label = likely[0] if len(likely) == 1 and len(arrays) > 1 else None
     elif label not in arrays:
         raise ValueError(f"data.label: {source} has no array {label!r}; {holds}")
     features = [a for name, a in arrays.items() if a.ndim > 1 and name != label]
     if len(features) != 1:
         raise ValueError(f"{source} must hold one array of features and one of labels; {holds}")
-    return matrix_of(features[0], None if label is None else arrays[str(label)], source)
+    return replace(matrix_of(features[0], arrays.get(label or ""), source), arrays=arrays)
 
 
-def read_idx(folder: Path, *prefixes: str) -> Matrix | None:
-    """The images and labels whose names contain one of `prefixes`, as in MNIST's folder."""
+def read_folder(folder: Path, request: Request) -> Matrix:
+    """IDX files, named as MNIST's are."""
+    test = _read_idx(folder, "t10k", "test")
+    if test and request.expected:
+        return test
+    if train := _read_idx(folder, "train"):
+        return replace(train, test=test)
+    raise ValueError(f"{folder} is a folder without IDX files such as train-images-idx3-ubyte")
+
+
+def _read_idx(folder: Path, *prefixes: str) -> Matrix | None:
     found: list[Path] = []
     for kind in "images", "labels":
         paths = {

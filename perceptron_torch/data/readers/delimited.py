@@ -8,21 +8,27 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv as arrow_csv
 
-from perceptron_torch.data.raw import Request, Table
-from perceptron_torch.data.readers import quotes
-from perceptron_torch.data.readers.layout import SAMPLE_ROWS, at_ends, find_layout
-from perceptron_torch.data.readers.lines import Lines, count_lines, open_lines
+from perceptron_torch.data.raw import Table
+from perceptron_torch.data.readers.layout import SAMPLE_ROWS, Request, at_ends, find_layout
+from perceptron_torch.data.readers.lines import (
+    ONE_COLUMN,
+    QUOTED,
+    Lines,
+    count_lines,
+    open_lines,
+    standardize_quotes,
+)
 from perceptron_torch.data.schema.numbers import any_number
 from perceptron_torch.inputs.limits import require_table_width
+from perceptron_torch.output.text import quoted
 
-BLANKS = " "
+BLANKS, PLAIN_LINES = " ", "\x1e"
 SAMPLE_CHARACTERS = 4_000_000
-CHARACTERS_A_COLUMN = (
-    1024  # Each column has a cost for each block, so wide tables take longer ones.
-)
-_NO_DELIMITER = "\x1f"
+CHARACTERS_A_COLUMN = 1024  # Each column costs time in each block, so wide tables take longer ones.
+_NAMED_DELIMITERS = {"\\t": "\t", "tab": "\t", "none": PLAIN_LINES}
 _DELIMITERS = ";", "\t", ",", "|"  # A tie goes to the earlier one: commas also mark decimals.
 
 
@@ -32,8 +38,10 @@ def read(path: Path, request: Request) -> Iterator[Table]:
         text += lines.read(0)  # A very wide header still needs a row below it.
         if "\0" in text:
             raise ValueError(f"{path} is not a text file, and its ending names no other format")
+        if re.match(r"(?i)(?:\s*+%.*+)*+\s*+@relation\s", text):
+            raise ValueError(f"{path} is an ARFF or KEEL file; keep only the rows below its @data")
         delimiter = request.format.delimiter or _likeliest_delimiter(text, request, path)
-        delimiter = {"\\t": "\t", "tab": "\t"}.get(delimiter, delimiter)
+        delimiter = _NAMED_DELIMITERS.get(delimiter, delimiter)
         if len(delimiter) != 1 or not delimiter.isascii():
             raise ValueError(f"data.delimiter must be one ASCII character, not {delimiter!r}")
 
@@ -54,6 +62,12 @@ def read(path: Path, request: Request) -> Iterator[Table]:
             if layout.width == 1 and not (text := text.rstrip("\r\n")):
                 return
             columns = _body(text, delimiter, layout.width, lines)
+            may_be_lines = delimiter == ONE_COLUMN and not layout.names
+            if may_be_lines and pc.any(pc.match_substring_regex(columns[0], "[\r\n]")).as_py():
+                raise ValueError(
+                    f"{path} has quotes that span lines; set data.delimiter to none if each line "
+                    "is a row, or to ',' if it is CSV"
+                )
             table = layout.table(columns, first_row, delimiter)
             yield table
             first_row += len(table)
@@ -65,9 +79,11 @@ def _ends_blank(text: str) -> bool:
 
 
 def _standardized(text: str, delimiter: str, lines: Lines | None = None) -> str:
+    if delimiter == PLAIN_LINES:
+        return re.sub(r"[^\r\n]+", lambda line: quoted(line[0]), text)
     if delimiter == BLANKS:
         text = "".join(" ".join(line.split()) + "\n" for line in text.splitlines())
-    return quotes.standardize(text, delimiter, lines)
+    return standardize_quotes(text, delimiter, lines)
 
 
 def _cells(text: str, delimiter: str, width: int, on_other_width: Any = None) -> list[Any]:
@@ -109,11 +125,11 @@ def _body(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
 
 def _first_rows(text: str, delimiter: str, most: int, path: Path) -> dict[int, list[str]]:
     """Each row's place in `text`, and its trimmed cells. Arrow takes one width at a time."""
-    quoted = rf"(?<![^{re.escape(delimiter)}\r\n]){quotes.QUOTED}"
-    records = re.finditer(rf'(?:[^"\r\n]++|{quoted}|")++', text)
+    in_quotes = rf"(?<![^{re.escape(delimiter)}\r\n]){QUOTED}"
+    records = re.finditer(rf'(?:[^"\r\n]++|{in_quotes}|")++', text)
     by_width = defaultdict(list)
     for record in islice((record for record in records if record[0].strip(" ")), most):
-        by_width[re.sub(quoted, "", record[0]).count(delimiter) + 1].append(record)
+        by_width[re.sub(in_quotes, "", record[0]).count(delimiter) + 1].append(record)
     rows = {}
     for width, group in by_width.items():
         require_table_width(path, width)
@@ -140,4 +156,4 @@ def _likeliest_delimiter(text: str, request: Request, path: Path) -> str:
     # Blanks also occur inside cells, so they must do clearly better, except than uneven tabs.
     is_uneven = best == "\t" and len(set(map(len, samples[best]))) > 1
     best = BLANKS if merits[BLANKS] > merits[best] + (0 if is_uneven else 0.45) else best
-    return _NO_DELIMITER if expected and expected.is_one_column(samples[best]) else best
+    return ONE_COLUMN if expected and expected.is_one_column(samples[best]) else best

@@ -8,7 +8,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from perceptron_torch.data.raw import Request, Table
+from perceptron_torch.data.raw import Table
+from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.data.schema.numbers import is_ambiguous
 from perceptron_torch.inputs.limits import require_modest_expansion
 
@@ -40,7 +41,11 @@ def read_parquet(path: Path, request: Request) -> Iterator[Table]:
 
 
 def from_frame(frame: Any) -> Table:
-    """A pandas or Polars frame, an Arrow table, or a dict of columns."""
+    """A pandas or Polars frame, an Arrow table, a dict of columns, or a dict of one row's cells."""
+    if isinstance(frame, dict) and any(
+        np.isscalar(cell) or cell is None for cell in frame.values()
+    ):
+        frame = {name: [cell] for name, cell in frame.items()}
     if isinstance(frame, dict) or hasattr(frame, "iloc"):
         names, columns = list(frame), [column_of(values) for _, values in frame.items()]
         if len(set(map(len, columns))) > 1:
@@ -78,6 +83,8 @@ def _from_arrow(names: list[Any], columns: list[Any], source: str, first_row: in
             kind = column.type.value_type
             kind = pa.string() if kind == pa.string_view() else kind  # Polars' text.
             column = column.cast(pa.dictionary(column.type.index_type, kind)).cast(kind)
+        if getattr(column.type, "value_type", None) in (pa.string(), pa.large_string()):
+            column = pc.binary_join(column.cast(pa.list_(pa.string())), ",")  # Such as labels.
         if not hasattr(column.type, "value_type"):
             flat.append(column.cast(pa.string()) if column.type == pa.string_view() else column)
             titles.append(str(name).strip())

@@ -1,18 +1,34 @@
-"""Where a table starts among a file's first rows, and whether it starts with a header."""
+"""What readers are told, where a table starts in a file, and whether it has a header."""
 
+import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import islice, pairwise
+from statistics import mode
 from typing import Any
 
 import pyarrow.compute as pc
 
-from perceptron_torch.data.raw import Request, Table, name_key
+from perceptron_torch.data.raw import Table, name_key
+from perceptron_torch.data.schema.matching import Matcher, Signs
 from perceptron_torch.data.schema.numbers import any_number, is_text, missing_keys
+from perceptron_torch.data.settings import MISSING, Columns, Format, as_list
 from perceptron_torch.output import text
 
 SAMPLE_ROWS = 1000
 _END_COLUMNS = 32
+_LISTING = re.compile(r"\s*[,;|]\s*")
+
+
+@dataclass
+class Request:
+    """What a reader needs to know besides the path."""
+
+    format: Format = field(default_factory=Format)
+    label: Columns | None = None
+    missing: Sequence[str] = MISSING
+    expected: Matcher | None = None  # What a trained model knows of its files.
 
 
 @dataclass
@@ -46,9 +62,7 @@ def find_layout(rows: list[list[str]], request: Request, source: str) -> Layout:
     if not rows:
         raise ValueError(f"{source} has no rows")
     filled = [row for row in rows if any(row)] or rows
-    width = (Counter(len(row) for row in filled if len(row) > 1) or Counter([1])).most_common()[0][
-        0
-    ]
+    width = mode([len(row) for row in filled if len(row) > 1] or [1])
     regular = [row for row in filled if len(row) == width]
     used = [i for i, column in enumerate(zip(*regular, strict=True)) if any(column)] or [0]
 
@@ -62,7 +76,7 @@ def find_layout(rows: list[list[str]], request: Request, source: str) -> Layout:
     body = [row for row in rows[start + 1 :] if len(row) == width and any(row)]
     has_header, expected = request.format.header, request.expected
     if has_header is None:
-        has_header = expected.is_header(first) if expected else _is_header(first, body, request)
+        has_header = _is_header(expected.signs(first) if expected else _signs(first, body, request))
     if has_header is None:
         raise ValueError(
             f"{source}: the first row ({text.listed(first)}) could be a header or data with a "
@@ -93,14 +107,22 @@ def _is_new_word(cell: str, body: list[list[str]]) -> bool:
     return any_number(cell) is None and all(cell != row[0] for row in body)
 
 
-def _is_header(first: list[str], body: list[list[str]], request: Request) -> bool | None:
-    """Weigh each first cell against the column below it. `None` is doubt."""
-    if isinstance(request.label, str) and name_key(request.label) in map(name_key, first):
+def _is_header(signs: Signs) -> bool | None:
+    """`None` is doubt."""
+    if not signs.data and 2 * signs.names + signs.novel > signs.familiar:
         return True
+    return False if not signs.names and signs.data + signs.familiar > 2 * signs.novel else None
+
+
+def _signs(first: list[str], body: list[list[str]], request: Request) -> Signs:
+    """Weigh each first cell against the column below it."""
+    labels = {name_key(label) for label in as_list(request.label) if isinstance(label, str)}
+    if labels & set(map(name_key, first)):
+        return Signs(names=1)
     if not body:
-        return all(any_number(cell) is None for cell in first)
+        return Signs(names=1) if all(any_number(cell) is None for cell in first) else Signs(data=1)
     absent = missing_keys(request.missing, among_numbers=True)
-    numbers, words, familiar, novel, has_fractions = [], 0, 0, 0, False
+    signs, numbers, has_fractions = Signs(), [], False
     for cell, *column in zip(at_ends(first), *map(at_ends, body), strict=True):
         counts = Counter(other for other in map(str.casefold, column) if other not in absent)
         if cell.casefold() in absent or not counts:
@@ -109,20 +131,22 @@ def _is_header(first: list[str], body: list[list[str]], request: Request) -> boo
         values = {other: value for other in some if (value := any_number(other)) is not None}
         if sum(some[other] for other in values) > sum(some.values()) / 2:
             number = any_number(cell)
-            words += number is None
+            signs.names += number is None
             numbers += [] if number is None else [number]
             has_fractions |= any(value % 1 for value in values.values())
-        elif cell.casefold() in counts:
-            familiar += 1
+            continue
+        # In lists of labels, the labels repeat even where their combinations do not.
+        counts = Counter(part for other in counts.elements() for part in _LISTING.split(other))
+        if all(part in counts for part in _LISTING.split(cell.casefold())):
+            signs.familiar += 1
         elif sum(count == 1 for count in counts.values()) <= counts.total() // 50:
-            novel += 1  # The only value that does not repeat.
+            signs.novel += 1
 
     # Numbers serve as names when they run in order: 0, 1, 2, or years, or wavelengths.
     steps = {b - a for a, b in pairwise(numbers)}
-    counts_up = steps == {1} and len(numbers) + words > 2
-    if counts_up or (novel and len(numbers) > 4 and (min(steps) > 0 or max(steps) < 0)):
-        novel += numbers[0] == 0 and has_fractions
-        numbers = []
-    if not numbers and 2 * words + novel > familiar:
-        return True
-    return False if not words and len(numbers) + familiar > 2 * novel else None
+    counts_up = steps == {1} and len(numbers) + signs.names > 2
+    if counts_up or (signs.novel and len(numbers) > 4 and (min(steps) > 0 or max(steps) < 0)):
+        signs.novel += numbers[0] == 0 and has_fractions
+    else:
+        signs.data = len(numbers)
+    return signs

@@ -1,17 +1,19 @@
-"""Which reader a source needs."""
+"""Which reader a source needs, and the built-in sets."""
 
 import errno
 import zlib
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
-from perceptron_torch.data.raw import Matrix, Raw, Request, stacked
-from perceptron_torch.data.readers import arrays, builtin, delimited, frames, svmlight, workbook
+from perceptron_torch.data.raw import Raw, Table
+from perceptron_torch.data.readers import arrays, delimited, frames, svmlight, workbook
+from perceptron_torch.data.readers.layout import Request
 
+TRUTH_TABLES = {"xor": [0, 1, 1, 0], "and": [0, 0, 0, 1], "or": [0, 1, 1, 1]}
+_BUILT_IN = "digits", "iris", "wine", "breast_cancer", "moons", "blobs", "worked_example"
 _READERS: dict[str, Callable[[Path, Request], Iterator[Raw]]] = {
     ".xlsx": workbook.read,
     ".xlsm": workbook.read,
@@ -23,28 +25,18 @@ _READERS: dict[str, Callable[[Path, Request], Iterator[Raw]]] = {
 }
 
 
-def is_builtin(source: str) -> bool:
-    return source in builtin.NAMES and not Path(source).is_file()
-
-
 def read_batches(source: str, request: Request) -> Iterator[Raw]:
-    """The source's rows in order. An IDX folder gives a trained model its test set."""
-    if is_builtin(source):
-        yield builtin.read(source)
+    """The source's rows in order. One with a test set of its own gives a trained model that."""
+    path, names = Path(source).expanduser(), [*_BUILT_IN, *TRUTH_TABLES]
+    if source in names and not path.is_file():
+        yield _built_in(source)
         return
-    path = Path(source).expanduser()
     if not path.exists():
-        names = ", ".join(builtin.NAMES)
-        raise FileNotFoundError(errno.ENOENT, f"no such file or built-in set ({names})", source)
+        reason = f"no such file or built-in set ({', '.join(names)})"
+        raise FileNotFoundError(errno.ENOENT, reason, source)
     try:
         if path.is_dir():
-            own_test = None if request.features is None else own_test_set(source)
-            matrix = own_test or arrays.read_idx(path, "train")
-            if matrix is None:
-                raise ValueError(
-                    f"{path} is a folder without IDX files such as train-images-idx3-ubyte"
-                )
-            yield matrix
+            yield arrays.read_folder(path, request)
         elif not path.is_file():
             raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it")
         elif path.suffix.lower() in _READERS:
@@ -65,26 +57,26 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 
-def joined(batches: Iterable[Raw], source: str) -> Raw:
-    parts: list[Any] = [batch for batch in batches if len(batch)]
-    if not parts:
-        raise ValueError(f"{source} has no rows")
-    if len(parts) == 1:
-        return parts[0]
-    if isinstance(parts[0], Matrix):
-        x = stacked([part.x for part in parts])
-        return replace(
-            parts[-1], x=x, labels=pa.chunked_array([p.labels for p in parts]), first_row=0
+def _built_in(name: str) -> Raw:
+    if name in TRUTH_TABLES:
+        return _points(name, np.array([[0, 0], [0, 1], [1, 0], [1, 1]]), TRUTH_TABLES[name])
+    if name == "worked_example":
+        return _points(name, np.array([[2, 3], [1, 1]]), [-1, 1])
+    from sklearn import datasets
+
+    if name == "moons":
+        return _points(name, *datasets.make_moons(600, noise=0.15, random_state=0))
+    if name == "blobs":  # Linearly separable.
+        centers = [[1.0, 3.5], [4.0, 1.0]]
+        return _points(
+            name, *datasets.make_blobs(100, centers=centers, cluster_std=0.7, random_state=0)
         )
-    if any(part.names != parts[0].names for part in parts):
-        raise ValueError(f"{source} has a column of lists that differ in length")
-    pieces = zip(*(part.columns for part in parts), strict=True)
-    chunks = ([c for piece in column for c in pa.chunked_array(piece).chunks] for column in pieces)
-    return replace(parts[0], columns=list(map(pa.chunked_array, chunks)))
+    bunch = getattr(datasets, f"load_{name}")()
+    if name == "digits":
+        return arrays.matrix_of(bunch.images, bunch.target, name)
+    columns = [*bunch.data.T, bunch.target_names[bunch.target]]
+    return Table(list(map(pa.array, columns)), [*map(str, bunch.feature_names), "label"], name)
 
 
-def own_test_set(source: str) -> Matrix | None:
-    path = Path(source).expanduser()
-    return (
-        arrays.read_idx(path, "t10k", "test") if path.is_dir() and not is_builtin(source) else None
-    )
+def _points(name: str, x: np.ndarray, y: object) -> Table:
+    return Table(list(map(pa.array, [*x.T, y])), ["x1", "x2", "label"], name)

@@ -8,12 +8,13 @@ from typing import Any
 
 import pyarrow as pa
 
-from perceptron_torch.data.raw import Matrix, Request
+from perceptron_torch.data.raw import Matrix, Table
+from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.data.readers.lines import open_lines
 from perceptron_torch.inputs.limits import MAX_FEATURES
 from perceptron_torch.inputs.rows import as_rows
 
-_LINE = re.compile(r"\s*[+-]?[\d.][\d.eE+-]*(\s+qid:\d+)?(\s+\d+:[^\s:,;]+)+\s*")
+_LINE = re.compile(r"(\s*[+-]?[\d.][\d.,eE+-]*)?(\s+qid:\d+)?(\s+\d+:[^\s:,;]+)+\s*")
 
 
 def recognises(path: Path, request: Request) -> bool:
@@ -24,8 +25,8 @@ def recognises(path: Path, request: Request) -> bool:
 
 
 def read(path: Path, request: Request) -> Iterator[Matrix]:
-    blocks = _blocks(path, request)
-    if request.features is None:  # Training must see every line to know the width.
+    blocks, about = _blocks(path, request), request.expected.about if request.expected else None
+    if about is None:  # Training must see every line to know the width.
         from scipy import sparse
 
         matrices, parts = zip(*blocks, strict=True)
@@ -34,19 +35,22 @@ def read(path: Path, request: Request) -> Iterator[Matrix]:
             x.resize(x.shape[0], width)
         blocks = iter([(sparse.vstack(matrices, "csr"), [y for part in parts for y in part])])
 
-    first_row = 0
+    source, first_row = str(path), 0
     for x, spelled in blocks:
         # Other files follow the training file: in them, feature 0 may merely be absent.
-        first = request.first_index
+        first = about.first_index if about else None
         first = int(not (x.indices == 0).any()) if first is None else first
-        x = x[:, first:] if first else x
-        notes = []
-        if request.features is not None:
-            if x.shape[1] > request.features:
-                notes.append(f"ignored features past the {request.features:,} seen in training")
-            x.resize(x.shape[0], request.features)
-        labels = pa.array(spelled, pa.string())
-        yield Matrix(as_rows(x), labels, str(path), None, first, first_row=first_row, notes=notes)
+        x, notes = x[:, first:] if first else x, []
+        if about:
+            width = sum(column.is_feature for column in about.columns) or about.features
+            if x.shape[1] > width:
+                notes.append(f"ignored features past the {width:,} seen in training")
+            x.resize(x.shape[0], width)
+        comma = "," if any("," in cell for cell in spelled) else None  # Several labels a row.
+        labels = Table([pa.array(spelled, pa.string())], ["first field"], source, comma, first_row)
+        yield Matrix(
+            as_rows(x), labels, source, first_index=first, first_row=first_row, notes=notes
+        )
         first_row += x.shape[0]
 
 
@@ -59,7 +63,7 @@ def _blocks(path: Path, request: Request) -> Iterator[tuple[Any, list[str]]]:
             except ValueError as error:
                 raise ValueError(f"{path}: line {above + _bad_line(lines) + 1}: {error}") from None
             starts = (line.partition("#")[0].split(None, 1) for line in lines)
-            yield x, [words[0] for words in starts if words]
+            yield x, ["" if ":" in words[0] else words[0] for words in starts if words]
             above += len(lines)
 
 
@@ -68,9 +72,8 @@ def _parse(lines: list[str]) -> Any:
 
     too_wide = ValueError(f"a feature's index is past the limit of {MAX_FEATURES:,}")
     try:
-        x, _ = load_svmlight_file(
-            io.BytesIO("\n".join(lines).encode()), zero_based=True, dtype="f4"
-        )
+        content = io.BytesIO("\n".join(lines).encode())
+        x, _ = load_svmlight_file(content, zero_based=True, dtype="f4", multilabel=True)
     except OverflowError:
         raise too_wide from None
     if x.shape[1] > MAX_FEATURES:

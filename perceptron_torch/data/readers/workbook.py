@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 from zipfile import BadZipFile, ZipFile
 
-from perceptron_torch.data.raw import Request, Table
+from perceptron_torch.data.raw import Table
 from perceptron_torch.data.readers.frames import column_of
-from perceptron_torch.data.readers.layout import SAMPLE_ROWS, find_layout
+from perceptron_torch.data.readers.layout import SAMPLE_ROWS, Request, find_layout
 from perceptron_torch.inputs.limits import MAX_SHEET_CELLS, require_modest_expansion
 from perceptron_torch.output import text
 

@@ -2,7 +2,7 @@
 
 import re
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from perceptron_torch.data.schema import columns, numbers
 from perceptron_torch.data.schema.categories import Categories, count_spellings
 from perceptron_torch.data.schema.columns import CATEGORY, IDENTIFIER, LABEL, NUMBER, TEXT, Column
 from perceptron_torch.data.schema.words import Vocabulary, are_sentences
-from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.data.settings import DataSettings, as_list
 from perceptron_torch.inputs.limits import MAX_TERMS
 from perceptron_torch.output import text
 
@@ -34,10 +34,31 @@ _DATE = re.compile(
 class FittedColumn:
     column: Column
     values: Any = None  # Of all rows: numbers, category numbers, or sparse rows for text.
-    gaps: int = 0
-    mean: float = 0.0
-    deviation: float = 1.0
-    remark: str = ""
+    notes: list[str] = field(default_factory=list)
+
+
+def chosen_roles(table: Table, settings: DataSettings) -> tuple[dict[int, str], bool]:
+    """The roles that the settings give to columns; and whether the label is called categorical."""
+    if settings.text is True:
+        raise ValueError("data.text takes the columns of text, or false for none")
+    roles: dict[int, str] = {}
+    keys = {"text": TEXT, "categorical": CATEGORY, "drop": columns.DROPPED}
+    for key, role in (keys | {"group": columns.GROUP, "weight": columns.WEIGHT}).items():
+        for column in as_list(getattr(settings, key)):
+            position = table.position(column, f"data.{key}")
+            if roles.get(position) == columns.GROUP:
+                raise ValueError("data.group and data.weight name the same column")
+            roles[position] = role
+    labels = [table.position(column, "data.label") for column in as_list(settings.label)]
+    for at in reversed(range(len(table.columns))):
+        if not labels and roles.get(at, CATEGORY) == CATEGORY:
+            is_named = bool(table.names and table.names[at])
+            labels = [at] if is_named or numbers.distinct(table.columns[at])[1] != [""] else []
+    if not labels:
+        raise ValueError(f"the data.* keys leave no column of {table.source} for the label")
+    if taken := [at for at in labels if roles.get(at, CATEGORY) != CATEGORY]:
+        raise ValueError(f"the label, {table.title(taken[0])}, is also set as {roles[taken[0]]}")
+    return roles | dict.fromkeys(labels, LABEL), labels[0] in roles
 
 
 @dataclass
@@ -46,9 +67,11 @@ class ColumnFitter:
     train: np.ndarray
     settings: DataSettings
     roles: dict[int, str]  # Those that the user chose.
+    is_earlier: bool = False  # Whether to decide as format version 2 did.
 
     def fit(self) -> list[FittedColumn]:
         cells, positions = self.table.columns, range(len(self.table.columns))
+        missing = self.settings.missing
         # At random, since a fixed stride can fall in step with a pattern in the rows.
         self._sample_rows = np.random.default_rng(0).integers(len(self.table), size=32).tolist()
         self._shares = {at: self._number_share(cells[at]) for at in positions}
@@ -59,11 +82,13 @@ class ColumnFitter:
             self._proven = set(self._proofs.values())
             fitted = list(pool.map(self._fit_column, positions))
         texts = [at for at in positions if fitted[at].column.role == TEXT]
+        # The vocabulary may take every nth row, which must not fall in step with a pattern either.
+        order = self.train if self.is_earlier else np.random.default_rng(0).permutation(self.train)
         for at in texts:
             column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
-            seen = [sentences[code] for code in codes[self.train]]
+            seen = [sentences[code] for code in codes[order]]
             column.vocabulary = Vocabulary.fit(seen, MAX_TERMS // len(texts))
-            fitted[at].values = column.encode_text(cells[at], self.settings.missing)
+            fitted[at].values = column.encode_text(cells[at], missing, fitted[at].notes)
         return fitted
 
     def _sample(self, cells: Any) -> set[str]:
@@ -92,29 +117,29 @@ class ColumnFitter:
         if not self._shares[position]:
             fitted, sample = self._fit_words(position), self._sample(cells)
             if fitted.column.role != columns.DATE and all(map(_QUANTITY.fullmatch, sample)):
-                fitted.remark = f"looks like numbers, but {min(sample)[:40]!r} is not one"
+                fitted.notes += [f"{name} looks like numbers, but {min(sample)[:40]!r} is not one"]
             return fitted
 
         proof = self._proofs.get(position) or (min(self._proven) if len(self._proven) == 1 else "")
         decimal = self.settings.decimal or proof
         column = Column(name, NUMBER, decimal=decimal or ".")
         values, strays = numbers.parse(cells, column.decimal, self.settings.missing)
-        if len(strays) and (mixed := self._fit_mixed(position, values, strays)):
+        if strays.any() and (mixed := self._fit_mixed(position, values, strays)):
             return mixed
         if not decimal:
             familiar = column.familiar_marks(self.table.delimiter)
             numbers.require_clear(self.table, position, set(numbers.MARKS) - familiar)
         numbers.require_numbers(self.table, position, values, strays)
-        written = numbers.marks_in(cells) if numbers.is_text(cells) else ""
-        column.marks = "".join(sorted({*written, *(self.settings.decimal or "")}))
+        marks = {*numbers.marks_in(cells), *(self.settings.decimal or "")}
+        column.marks = "".join(sorted(marks - {"%"} if self.is_earlier else marks))
         return self._fit_numbers(position, column, values)
 
     def _fit_mixed(self, position: int, values: Any, strays: np.ndarray) -> FittedColumn | None:
         """A column whose words belong there, as in 2, 3, 4, "more"; `None` if they are strays."""
-        codes, cells = numbers.distinct(self.table.columns[position].take(strays))
+        codes, cells = numbers.distinct(self.table.columns[position].filter(strays))
         is_word = np.array([numbers.any_number(cell) is None for cell in cells])
         present, word_rows = values[~np.isnan(values)], is_word[codes].sum()
-        share, has_many_words = word_rows / (len(strays) + len(present)), is_word.sum() > 20
+        share, has_many_words = word_rows / (strays.sum() + len(present)), is_word.sum() > 20
         has_few_numbers = len(np.unique(present)) + (~is_word).sum() <= 10
         if share > 0.9 or (share > 0.5 and (has_few_numbers or has_many_words)):
             return self._fit_words(position)
@@ -123,7 +148,8 @@ class ColumnFitter:
         if not (is_scale or has_codes):
             return None
         fitted, word = self._fit_words(position), cells[int(is_word.argmax())]
-        fitted.remark = f"is mostly numbers, but not read as numbers because of {word[:40]!r}"
+        remark = f"is mostly numbers, but not read as numbers because of {word[:40]!r}"
+        fitted.notes.append(f"{fitted.column.name} {remark}")
         return fitted if is_scale or fitted.column.role == IDENTIFIER else None
 
     def _fit_words(self, position: int) -> FittedColumn:
@@ -149,24 +175,18 @@ class ColumnFitter:
             return FittedColumn(Column(name, role))
         if 2 * (places[train] >= 0).sum() < sum(spellings.values()):  # Most values are too rare.
             return FittedColumn(Column(name, IDENTIFIER))
-        return FittedColumn(Column(name, CATEGORY, categories), places, int((places < 0).sum()))
+        return FittedColumn(Column(name, CATEGORY, categories), places, categories.doubts(name))
 
     def _fit_numbers(self, position: int, column: Column, values: np.ndarray) -> FittedColumn:
-        seen, gaps = values.take(self.train, mode="clip"), np.count_nonzero(np.isnan(values))
-        seen = seen[~np.isnan(seen)] if gaps else seen
-        if len(seen) == 0 or (seen[0] == seen[-1] and (seen == seen[0]).all()):
+        seen = values[self.train]
+        seen = seen[~np.isnan(seen)]
+        if (seen == seen[:1]).all():
             return FittedColumn(
                 Column(column.name, columns.CONSTANT if len(seen) else columns.EMPTY)
             )
         if len(seen) > 10 and len(self.table.columns) > 2 and self._numbers_rows(position, values):
             return FittedColumn(Column(column.name, IDENTIFIER))
-        with np.errstate(all="ignore"):
-            mean = seen.mean()
-            seen -= mean
-            deviation = np.sqrt(np.einsum("i,i", seen, seen) / len(seen))
-        if not np.isfinite(deviation):
-            raise ValueError(f"{self.table.source}: the values of {column.name} overflow")
-        return FittedColumn(column, values, int(gaps), mean, deviation or 1.0)
+        return FittedColumn(column, values)
 
     def _numbers_rows(self, position: int, values: np.ndarray) -> bool:
         """In a file sorted by class, a row number would give the label away."""
@@ -184,7 +204,7 @@ class ColumnFitter:
 def summarize(fitted: list[FittedColumn], settings: DataSettings) -> list[str]:
     """What was done with each kind of column."""
     by_role: dict[str, list[str]] = {}
-    for column in (each.column for each in fitted if each.column.role != LABEL):
+    for column in (each.column for each in fitted):
         count = f" ({column.width:,})" if column.role in (CATEGORY, TEXT) else ""
         by_role.setdefault(column.role, []).append(column.name + count)
     headings = {
@@ -197,12 +217,11 @@ def summarize(fitted: list[FittedColumn], settings: DataSettings) -> list[str]:
     notes = [
         f"{headings.get(role, f'left out as {role}')}: {text.listed(names)}"
         for role, names in by_role.items()
+        if role not in (LABEL, columns.GROUP, columns.WEIGHT)
     ]
-    for each in fitted:
-        name, categories = text.printable(each.column.name), each.column.categories
-        notes += [f"{name} {each.remark}"] if each.remark else []
-        notes += categories.doubts(name) if categories else []
-    if gaps := sum(each.gaps for each in fitted):
+    notes += [text.printable(note) for each in fitted for note in each.notes]
+    filled = (each for each in fitted if each.column.role in (NUMBER, CATEGORY))
+    if gaps := sum(each.column.gaps(each.values).sum() for each in filled):
         notes.append(f"missing or rare values: {gaps:,}, given the training mean or no category")
     names = [each.column.name for each in fitted if each.column.is_feature]
     likely = [name for name in names if name.lower() in ("label", "class", "target")]

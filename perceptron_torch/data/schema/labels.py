@@ -1,14 +1,16 @@
-"""The label column: which it is, its classes, and the signs that it is the wrong one."""
+"""What is known of a row besides its features: its label or labels, its group and its weight."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
+from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.raw import Table
 from perceptron_torch.data.schema import numbers
 from perceptron_torch.data.schema.categories import ABSENT, UNSEEN, Categories, count_spellings
-from perceptron_torch.data.schema.columns import CATEGORY, DROPPED, TEXT
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.inputs.limits import MAX_CLASSES
 from perceptron_torch.output import text
@@ -16,31 +18,14 @@ from perceptron_torch.output import text
 _ADVICE = "set data.label to the column of classes (or, for .npy features, to a file of labels)"
 
 
-def chosen_roles(table: Table, settings: DataSettings) -> tuple[dict[int, str], int]:
-    """The roles that the settings give to columns, and the label's position."""
-    if settings.text is True:
-        raise ValueError("data.text takes the columns of text, or false for none")
-    roles = {}
-    for key, role in ("text", TEXT), ("categorical", CATEGORY), ("drop", DROPPED):
-        given = getattr(settings, key)
-        given = [] if given is None or given is False else given
-        for column in given if isinstance(given, list | tuple) else [given]:
-            roles[table.position(column, f"data.{key}")] = role
-    if settings.label is not None:
-        label = table.position(settings.label, "data.label")
-        if roles.get(label) in (DROPPED, TEXT):
-            raise ValueError(f"the label, {table.title(label)}, is also in data.drop or data.text")
-        return roles, label
-    for label in reversed(range(len(table.columns))):
-        is_named = bool(table.names and table.names[label])
-        is_padding = not is_named and numbers.distinct(table.columns[label])[1] == [""]
-        if roles.get(label) not in (DROPPED, TEXT) and not is_padding:
-            return roles, label
-    raise ValueError(f"data.drop and data.text leave no column of {table.source} for the label")
-
-
-def fit_classes(column: Any, settings: DataSettings, where: str, is_certain: bool) -> Categories:
-    """`is_certain`: the user or the format says that these are classes, however many."""
+def fit_classes(
+    labels: Table, separator: str | None, settings: DataSettings, is_certain: bool
+) -> Categories:
+    """`is_certain`: the user says that these are classes, whatever they look like."""
+    if len(labels.columns) > 1:
+        return Categories(list(labels.names or []), match_case=True)
+    where = f"{labels.source}: the label column ({labels.title(0)})"
+    owners, column = split_cells(labels.columns[0], separator)
     codes, cells = numbers.distinct(column)
     if len(cells) > MAX_CLASSES:
         raise ValueError(
@@ -48,24 +33,23 @@ def fit_classes(column: Any, settings: DataSettings, where: str, is_certain: boo
             f"classes, so it looks continuous or like an identifier; {_ADVICE}"
         )
     counts = count_spellings(codes, cells, settings.missing)
-    values = [numbers.any_number(spelling) for spelling in counts]
-    words = [spelling for spelling, value in zip(counts, values, strict=True) if value is None]
-    word_rows = sum(counts[word] for word in words)
-    if word_rows == 1 and len(codes) > 10 and not is_certain:  # Such as a row of units, or a total.
-        row = int((codes == cells.index(words[0])).argmax())
+    words = [spelling for spelling in counts if numbers.any_number(spelling) is None]
+    if not (is_certain or separator):
+        _require_no_lists(list(counts), bool(words), where)
+    if sum(counts[word] for word in words) == 1 and len(codes) > 10 and not is_certain:
+        row = owners[(codes == cells.index(words[0])).argmax()]  # Such as a row of totals.
         raise ValueError(
             f"{where} holds numbers, but data row {row + 1:,} has {words[0][:60]!r}; correct or "
             "remove that row, or add the column to data.categorical if that is a class"
         )
-    has_fractions = None not in values and any(value % 1 for value in values if value)
     rare_share = sum(count == 1 for count in counts.values()) / max(1, len(counts))
-    if has_fractions:
+    if not words and any((numbers.any_number(spelling) or 0) % 1 for spelling in counts):
         suspicious = len(counts) > 20 or (len(counts) > 3 and rare_share > 0.2)
-    else:
-        suspicious = len(counts) > 20 and rare_share > (0.5 if None in values else 0.2)
+    else:  # Among several labels a row, many rare ones are normal.
+        suspicious = len(counts) > 20 and rare_share > (0.5 if words else 0.2) and not separator
     if suspicious and not is_certain:
         raise ValueError(
-            f"{where} looks {'like an identifier' if None in values else 'continuous'}, with "
+            f"{where} looks {'like an identifier' if words else 'continuous'}, with "
             f"{len(counts):,} different values ({text.listed(list(counts), 3)}); {_ADVICE}, or "
             "add it to data.categorical if these are classes"
         )
@@ -76,23 +60,91 @@ def fit_classes(column: Any, settings: DataSettings, where: str, is_certain: boo
     return classes
 
 
-def encode_labels(
-    column: Any, classes: Categories, missing: Sequence[str], where: str, first_row: int = 0
-) -> np.ndarray:
+def split_cells(column: Any, separator: str | None) -> tuple[np.ndarray, Any]:
+    """The row of each label in `column`, and the labels. A cell may be written ['a', 'b']."""
+    if not separator:
+        return np.arange(len(column)), column
+    cells = pa.chunked_array(column).cast(pa.large_string()).combine_chunks()
+    lists = pc.split_pattern(
+        pc.replace_substring_regex(cells, r"^\s*\[(.*)\]\s*$", r"\1"), separator
+    )
+    labels = pc.utf8_trim_whitespace(pc.list_flatten(lists))
+    labels = pc.replace_substring_regex(labels, "^['\"](.*)['\"]$", r"\1")
+    is_filled = pc.not_equal(labels, "")
+    return pc.list_parent_indices(lists).filter(is_filled).to_numpy(), labels.filter(is_filled)
+
+
+def _require_no_lists(cells: list[str], has_words: bool, where: str) -> None:
+    """Lists show by a cell that joins labels which also stand alone, or by many combinations."""
+    for separator in ",;|/+ ":
+        owners, split = split_cells(pa.array(cells, pa.string()), separator)
+        labels, lengths = np.array(split.to_pylist(), object), np.bincount(owners)
+        alone = set(labels[lengths[owners] == 1])
+        strangers = np.bincount(owners, [label not in alone for label in labels])
+        # Names of classes share words, and decimal commas share digits.
+        most_cells = len(set(labels)) * (1 if has_words and separator in ",;|" else 3)
+        if (lengths > 1).any() and (
+            ((lengths > 1) & (strangers == 0)).any() or len(cells) > most_cells
+        ):
+            raise ValueError(
+                f"{where} looks like lists of labels, such as {cells[lengths.argmax()][:60]!r}; "
+                f"set data.label_separator to {separator!r}, or add the column to "
+                "data.categorical if each cell is one class"
+            )
+
+
+def encode_labels(labels: Table, about: Preprocessing) -> np.ndarray:
+    """Class indices (rows,), or for several labels a row a bool matrix (rows, labels)."""
+    known, given = about.classes.values, len(labels.columns)
+    if about.is_multi_label and given == len(known):
+        return np.column_stack([_flags(labels, at) for at in range(given)])
+    if given > 1:
+        raise ValueError(f"{labels.source} has {given:,} columns of labels, unlike in training")
+    separator = (about.label_separator or ",") if about.is_multi_label else None
+    owners, column = split_cells(labels.columns[0], separator)
     codes, cells = numbers.distinct(column)
-    indices = classes.places(cells, missing)[codes]
-    if (indices == ABSENT).any():
-        rows = np.flatnonzero(indices == ABSENT)
+    indices = about.classes.places(cells, about.missing)[codes]
+    if len(gaps := owners[indices == ABSENT].tolist()):
         raise ValueError(
-            f"{where} has no label in {len(rows):,} row(s), the first being data row "
-            f"{first_row + rows[0] + 1:,} ({column[int(rows[0])].as_py()!r}); fill in or remove "
-            "them, or change data.missing if that is a class"
+            f"{labels.source} has no label in {len(gaps):,} row(s), the first being data row "
+            f"{labels.first_row + gaps[0] + 1:,} ({labels.columns[0][gaps[0]].as_py()!r}); fill "
+            "in or remove them, or change data.missing if that is a class"
         )
-    if (indices == UNSEEN).any():
-        strangers = [cells[code] for code in np.unique(codes[indices == UNSEEN])]
+    if strangers := [repr(cells[code]) for code in np.unique(codes[indices == UNSEEN])]:
         raise ValueError(
-            f"{where} has labels never seen in training: "
-            f"{text.listed(list(map(repr, strangers)))}; "
-            f"the training labels are {text.listed(list(map(repr, classes.values)))}"
+            f"{labels.source} has labels never seen in training: {text.listed(strangers)}; "
+            f"the training labels are {text.listed(list(map(repr, known)))}"
         )
-    return indices
+    if not about.is_multi_label:
+        return indices
+    matrix = np.zeros((len(labels), len(known)), bool)
+    matrix[owners, indices] = True
+    return matrix
+
+
+def _flags(labels: Table, position: int) -> np.ndarray:
+    column = labels.columns[position]
+    values, _ = numbers.parse(column, numbers.proven_mark(column) or ".", (), numbers.TRUTH_VALUES)
+    labels.require(position, np.isin(values, (0, 1)), "is not 0 or 1, in a column for one label")
+    return values == 1
+
+
+def read_groups(column: Table, missing: Sequence[str]) -> np.ndarray:
+    """Each row's group number. Spellings that may be one group are, since that cannot leak."""
+    codes, cells = numbers.distinct(column.columns[0])
+    known = Categories.fit(count_spellings(codes, cells, missing), False, column.source)
+    groups = known.places(cells, missing)[codes]
+    column.require(0, groups >= 0, "is no group; fill it in or remove the row")
+    return groups.astype(np.int64)
+
+
+def read_weights(column: Table, settings: DataSettings) -> np.ndarray:
+    decimal = settings.decimal or numbers.proven_mark(column.columns[0])
+    if decimal is None:
+        numbers.require_clear(column, 0, numbers.MARKS if column.delimiter == ";" else ",")
+    values, _ = numbers.parse(column.columns[0], decimal or ".", settings.missing)
+    is_usable = (values >= 0) & (values <= np.finfo(np.float32).max)
+    column.require(0, is_usable, "is no weight, which must be a number of 0 or more")
+    if not values.any():
+        raise ValueError(f"{column.source}: the weights in {column.title(0)} are all 0")
+    return values.astype(np.float32)

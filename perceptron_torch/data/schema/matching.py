@@ -4,26 +4,47 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+import pyarrow as pa
 
 from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.raw import Table, name_key
 from perceptron_torch.data.schema import numbers
-from perceptron_torch.data.schema.categories import UNSEEN, Categories
-from perceptron_torch.data.schema.columns import DROPPED, EMPTY, LABEL, NUMBER, Column
+from perceptron_torch.data.schema.categories import ABSENT, UNSEEN, Categories
+from perceptron_torch.data.schema.columns import (
+    DROPPED,
+    EMPTY,
+    GROUP,
+    LABEL,
+    NUMBER,
+    WEIGHT,
+    Column,
+)
+from perceptron_torch.data.schema.labels import split_cells
+from perceptron_torch.data.settings import Columns, as_list
 from perceptron_torch.output import text
 
 
 @dataclass
 class Places:
     features: list[int]  # Where each feature column is.
-    label: int | None
+    labels: list[int]  # Empty if the table has none.
+
+
+@dataclass
+class Signs:
+    """How many cells of a file's first row speak for a header, and how many against."""
+
+    names: int = 0  # Words above numbers.
+    data: int = 0  # Values that can hardly be names.
+    novel: int = 0  # The only value of its column that does not repeat.
+    familiar: int = 0  # Words that come again below.
 
 
 class Matcher:
-    def __init__(self, about: Preprocessing, label: int | str | None) -> None:
+    def __init__(self, about: Preprocessing, label: Columns | None) -> None:
         """`label` is where the user says that the later table's label is."""
-        self.about, self.label = about, label
-        self.classes, self.missing, self.has_header = about.classes, about.missing, about.has_header
+        self.about, self.label, self.missing = about, as_list(label), about.missing
+        self.label_names = about.label_names
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -35,51 +56,56 @@ class Matcher:
 
     def places(self, table: Table) -> Places:
         """By name if both tables have names, else in order. The label is never a feature."""
-        label = None if self.label is None else table.position(self.label, "the label")
-        if not (self.has_header and table.names):
-            places = self._in_order(len(table.columns), label)
+        labels = [table.position(column, "the label") for column in self.label]
+        if not (self.about.has_header and table.names):
+            places = self._in_order(len(table.columns), labels)
             if places is None:
                 raise ValueError(
                     f"{table.source} has {len(table.columns)} columns, which without names to "
-                    f"match must be the training data's {len(self.columns)}, or one less without "
+                    f"match must be the training data's {len(self.columns)}, or those without "
                     "the label"
                 )
-            if label is None and places.label is not None:
-                self.require_labels(table, places.label)
-            elif label is None and len(table.columns) > len(self.features):
+            if not labels and places.labels:
+                self.require_labels(table, places.labels[0])
+            elif not labels and len(table.columns) > len(self.features):
                 self._require_no_labels(table, places)
             return places
-        *found, own_label = table.find_all([c.name for c in (*self.features, self._label_column())])
-        if absent := [c.name for c, at in zip(self.features, found, strict=True) if at is None]:
+        names = [column.name for column in self.features]
+        found = table.find_all(names + self.label_names)
+        if absent := [name for name, at in zip(names, found, strict=False) if at is None]:
             raise ValueError(
                 f"{table.source} lacks the column(s) {text.listed(absent)}; "
                 f"it has {text.listed(table.names, 20)}"
             )
-        if label is not None and label in found:
-            raise ValueError(f"the label, {table.title(label)!r}, is one of the model's features")
-        return Places([at for at in found if at is not None], own_label if label is None else label)
+        present = [at for at in found if at is not None]
+        features, own_labels = present[: len(names)], present[len(names) :]
+        if both := set(labels) & set(features):
+            raise ValueError(
+                f"the label, {table.title(min(both))!r}, is one of the model's features"
+            )
+        return Places(features, labels or (own_labels if present == found else []))
 
-    def is_header(self, row: list[str]) -> bool | None:
+    def signs(self, row: list[str]) -> Signs:
         """What the training columns say of a file's first row, which may be its only one."""
-        if self._has_names(row):
-            return True
         places = self._in_row(len(row))
+        if self._has_names(row):
+            return Signs(names=1)
         if places is None:  # An error follows either way.
-            return all(numbers.any_number(cell) is None for cell in row)
+            has_number = any(numbers.any_number(cell) is not None for cell in row)
+            return Signs(data=1) if has_number else Signs(names=1)
         if len(row) > 2 and row == list(map(str, range(len(row)))):
-            return None  # What pandas writes for columns without names.
+            return Signs()  # What pandas writes for columns without names.
         pairs = zip(self.features, places.features, strict=True)
         suits = [(column.role, self._suits(column, row[at])) for column, at in pairs]
-        has_class = places.label is not None and self._is_among(self.classes, row[places.label])
-        as_data = has_class or any(is_suited for _, is_suited in suits)
-        as_names = (NUMBER, False) in suits
-        return None if as_data == as_names else as_names
+        classes = self._classes([row[at] for at in places.labels])
+        data = sum(is_suited for _, is_suited in suits) + int((classes >= 0).sum())
+        return Signs(names=suits.count((NUMBER, False)), data=data)
 
     def has_label(self, names: list[str] | None, width: int) -> bool:
-        if self.has_header and names and self.label is None:
-            return name_key(self._label_column().name) in map(name_key, names)
+        if self.about.has_header and names and not self.label:
+            return name_key(self.label_names[0]) in map(name_key, names)
         places = self._in_row(width)
-        return self.label is not None or (places is not None and places.label is not None)
+        return bool(self.label or (places and places.labels))
 
     def merit(self, rows: list[list[str]], width: int, delimiter: str) -> float:
         """How well a file's first rows suit the model when they are split at `delimiter`."""
@@ -90,25 +116,33 @@ class Matcher:
             return 0
         pairs = zip(self.features[:64], places.features, strict=False)
         suits = [self._suits(column, row[at]) for column, at in pairs]
-        if places.label is not None:
-            suits.append(self.classes.places([row[places.label]], self.missing)[0] != UNSEEN)
+        suits += list(self._classes([row[at] for at in places.labels]) != UNSEEN)
         is_as_trained = delimiter == self.about.delimiter != ","  # Commas also mark decimals.
         return 1 + 3 * sum(suits) / len(suits) + 0.5 * is_as_trained
 
     def is_one_column(self, rows: list[list[str]]) -> bool:
         """Whether the lines hold the only feature alone, so that their commas belong to it."""
-        if len(self.features) > 1 or self.label is not None:
+        if len(self.features) > 1 or self.label:
             return False
         if header := next(filter(self._has_names, rows[:10]), None):
             return len(header) == 1
         places = self._in_row(len(rows[-1]))
-        if places is None or places.label is None:
+        if places is None or not places.labels:
             return places is None or len(rows[-1]) == 1
-        labels = [row[places.label] if len(row) == len(rows[-1]) else "\0" for row in rows]
-        return (self.classes.places(labels, self.missing) == UNSEEN).mean() > 0.5
+        labels = [row[places.labels[0]] if len(row) == len(rows[-1]) else "\0" for row in rows]
+        return (self._classes(labels) == UNSEEN).mean() > 0.5
 
-    def _label_column(self) -> Column:
-        return next(column for column in self.columns if column.role == LABEL)
+    def _classes(self, cells: list[str]) -> np.ndarray:
+        """`Categories.places` for cells of a label column. In a list, any unseen label decides."""
+        classes = Categories(["0", "1"]) if len(self.label_names) > 1 else self.about.classes
+        owners, labels = split_cells(pa.array(cells, pa.string()), self.about.label_separator)
+        found, places = (
+            classes.places(labels.to_pylist(), self.missing),
+            np.full(len(cells), ABSENT),
+        )
+        places[owners] = found
+        places[owners[found == UNSEEN]] = UNSEEN
+        return places
 
     def _suits(self, column: Column, cell: str) -> bool:
         """Whether the column could hold this cell without a doubt."""
@@ -117,31 +151,29 @@ class Matcher:
         if column.role == NUMBER:
             return numbers.any_number(cell) is not None or cell.lower() in numbers.TRUTH_VALUES
         if column.categories:
-            return self._is_among(column.categories, cell)
+            return bool(column.categories.places([cell], self.missing)[0] >= 0)
         return not (cell.isascii() and cell.isidentifier())  # Text, unless it might be a name.
-
-    def _is_among(self, categories: Categories, cell: str) -> bool:
-        return bool(categories.places([cell], self.missing)[0] >= 0)
 
     def _has_names(self, row: list[str]) -> bool:
         names = {name_key(column.name) for column in self.features}
         found = names & set(map(name_key, row))
         words = [name for name in found if numbers.any_number(name) is None]
-        return self.has_header and (found == names or 2 * len(words) > len(names))
+        return self.about.has_header and (found == names or 2 * len(words) > len(names))
 
     def _in_row(self, width: int) -> Places | None:
-        return self._in_order(width, self.label % width if isinstance(self.label, int) else None)
+        return self._in_order(width, [at % width for at in self.label if isinstance(at, int)])
 
-    def _in_order(self, width: int, label: int | None) -> Places | None:
+    def _in_order(self, width: int, labels: list[int]) -> Places | None:
         """A table without names has the training columns, less perhaps those not needed."""
-        free = [position for position in range(width) if position != label]
+        free = [position for position in range(width) if position not in labels]
         unused = {column.role for column in self.columns if not column.is_feature}
-        for left_out in {LABEL}, {LABEL, DROPPED, EMPTY}, unused, set():
+        known = {LABEL, GROUP, WEIGHT}
+        for left_out in {LABEL}, known, known | {DROPPED, EMPTY}, unused, set(), {GROUP, WEIGHT}:
             kept = [column for column in self.columns if column.role not in left_out]
-            if len(kept) == len(free) and (left_out or label is None):
+            if len(kept) == len(free) and (LABEL in left_out or not labels):
                 pairs = list(zip(kept, free, strict=True))
-                label = next((at for column, at in pairs if column.role == LABEL), label)
-                return Places([at for column, at in pairs if column.is_feature], label)
+                labels = labels or [at for column, at in pairs if column.role == LABEL]
+                return Places([at for column, at in pairs if column.is_feature], labels)
         return None
 
     def require_labels(self, table: Table, position: int) -> None:
@@ -150,7 +182,7 @@ class Matcher:
         is_feature = np.array([numbers.any_number(cell) is not None for cell in cells], bool)
         for categories in filter(None, (column.categories for column in self.features)):
             is_feature |= categories.places(cells, self.missing) >= 0
-        is_feature &= self.classes.places(cells, self.missing) == UNSEEN
+        is_feature &= self._classes(cells) == UNSEEN
         if len(cells) > 1 and is_feature[codes].mean() > 0.5:  # One value is a placeholder.
             raise ValueError(
                 f"{table.source}: {table.title(position)} held the label in training, but here has "
@@ -163,9 +195,9 @@ class Matcher:
         end = 0 if self.columns[0].role == LABEL else -1
         position, mean = places.features[end], float(self.about.fill[end])
         cells = numbers.distinct(table.columns[position][:1000])[1]
-        if len(table) < 10 or (self.classes.places(cells, self.missing) < 0).any():
+        if len(table) < 10 or (self._classes(cells) < 0).any():
             return
-        known = [n for n in map(numbers.any_number, self.classes.values) if n is not None]
+        known = [n for n in map(numbers.any_number, self.about.classes.values) if n is not None]
         is_number = self.features[end].role == NUMBER
         if is_number and known and len(cells) > 1 and not min(known) <= mean <= max(known):
             raise ValueError(

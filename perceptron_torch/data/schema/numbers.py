@@ -1,4 +1,4 @@
-"""Numbers as people write them: 1.5, 1,5, 1,234.5, 1 234,5, $12, 12%, (1.8)."""
+"""Numbers as people write them: 1.5, 1,5, 1,234.5, 1 234,5, $12, 12%, (1.8), 1.8-."""
 
 import math
 import re
@@ -20,7 +20,7 @@ def _pattern(decimal: str, group: str) -> re.Pattern[str]:
     grouped = rf"[1-9]\d{{0,2}}(?:[{group} '’\u00a0\u202f]\d{{3}})+(?:[{decimal}]\d*)?"
     plain = rf"(?:\d+(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][+-]?\d+)?"
     sign = r"([+\-−–(]?)"
-    return re.compile(rf"{sign}[$€£¥]?\s?{sign}({grouped}|{plain})\s?([%$€£¥]?)(\)?)")
+    return re.compile(rf"{sign}[$€£¥]?\s?{sign}({grouped}|{plain})\s?([%$€£¥]?)([)\-−]?)")
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
@@ -38,8 +38,8 @@ def to_number(cell: str, decimal: str) -> float | None:
     match = _PATTERNS[decimal].fullmatch(cell)
     if match is None:
         return float(cell) if _INFINITY.fullmatch(cell) else None
-    outer, inner, digits, unit, bracket = match.groups()
-    sign = _SIGNS.get(outer + inner + bracket)
+    outer, inner, digits, unit, last = match.groups()
+    sign = _SIGNS.get(outer + inner + last)
     value = float(re.sub(rf"[^\d{decimal}eE+-]", "", digits).replace(",", "."))
     return sign and sign * value / (100 if unit == "%" else 1)
 
@@ -80,10 +80,10 @@ def distinct(column: Any) -> tuple[np.ndarray, list[str]]:
 
 
 def marks_in(column: Any) -> str:
-    """Which of "." and "," occur in a column of text. Searching its bytes whole is quickest."""
+    """Which of ".", "," and "%" occur in a column of text. Searching its bytes is quickest."""
     chunks = pa.chunked_array(column).chunks if is_text(column) else []
     texts = (chunk.buffers()[2].to_pybytes() for chunk in chunks if len(chunk))
-    return "".join(sorted({mark for text in texts for mark in MARKS if mark.encode() in text}))
+    return "".join(sorted({mark for text in texts for mark in ".,%" if mark.encode() in text}))
 
 
 def proven_mark(column: Any) -> str | None:
@@ -103,26 +103,23 @@ def require_clear(table: Table, position: int, doubtful: Iterable[str]) -> None:
     """Refuse a cell such as 1,234 if its mark is one of the `doubtful` ones."""
     column = table.columns[position]
     if marks := "".join(set(doubtful) & set(marks_in(column))):
-        row = pc.index(pc.match_substring_regex(column, _AMBIGUOUS.format(marks)), True).as_py()
-        if row >= 0:
-            raise ValueError(
-                f"{table.place(position, row)}: {column[row].as_py()[:60]!r} may have a decimal "
-                "mark or a thousands separator; set data.decimal to '.' or ','"
-            )
+        is_clear = pc.invert(pc.match_substring_regex(column, _AMBIGUOUS.format(marks)))
+        fault = "may have a decimal mark or a thousands separator; set data.decimal to '.' or ','"
+        table.require(position, np.asarray(is_clear.fill_null(True)), fault)
 
 
 def parse(
     column: Any, decimal: str, missing: Sequence[str], words: dict[str, float] | None = None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """A column as float64, NaN where it has no number; and the rows that hold something else."""
+    """A column as float64, NaN where it has no number; and which rows hold something else."""
     absent = missing_keys(missing, among_numbers=True)
-    values, strays = _parse_plainly(column, decimal, absent), np.empty(0, np.intp)
+    values, strays = _parse_plainly(column, decimal, absent), np.zeros(len(column), bool)
     if values is None:
         codes, cells = distinct(column)
         known = (words or {}) | dict.fromkeys(absent, math.nan)
         found = [known.get(cell.casefold(), to_number(cell, decimal)) for cell in cells]
         values = np.array(found, np.float64)[codes]
-        strays = np.flatnonzero(np.array([number is None for number in found], bool)[codes])
+        strays = np.array([number is None for number in found], bool)[codes]
     if codes_for_missing := missing_numbers(missing):
         values = np.where(np.isin(values, codes_for_missing), np.nan, values)
     return values, strays
@@ -144,14 +141,12 @@ def _parse_plainly(column: Any, decimal: str, absent: set[str]) -> np.ndarray | 
 
 
 def require_numbers(table: Table, position: int, values: np.ndarray, strays: np.ndarray) -> None:
-    if len(strays):
-        cell = str(table.columns[position][int(strays[0])].as_py()).strip()
-        reason = (
+    if strays.any():
+        fault = (
             "is not a number, in a column of numbers; correct it, or see data.missing, "
             "data.categorical and data.drop"
-            if any_number(cell) is None
+            if any_number(str(table.columns[position][int(strays.argmax())]).strip()) is None
             else "does not have the decimal mark of the other numbers, or of data.decimal"
         )
-        raise ValueError(f"{table.place(position, int(strays[0]))}: {cell[:60]!r} {reason}")
-    if np.isinf(values).any():
-        raise ValueError(f"{table.place(position, int(np.isinf(values).argmax()))} is infinity")
+        table.require(position, ~strays, fault)
+    table.require(position, ~np.isinf(values), "is infinity")

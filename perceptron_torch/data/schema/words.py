@@ -24,9 +24,8 @@ class Vocabulary:
 
     @classmethod
     def fit(cls, texts: Sequence[str], most: int) -> Self:
-        """Keeps the `most` widespread terms, half of each kind."""
+        """Keeps the `most` widespread terms, half of each kind. Of many texts, every nth counts."""
         texts = list(map(_normalized, texts))
-        # An even spread of the rows, since files are often sorted by class.
         texts = texts[:: 1 + sum(map(len, texts)) // MAX_VOCABULARY_CHARACTERS]
         terms = {}
         for kind in WORD, PIECE:
