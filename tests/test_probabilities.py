@@ -12,6 +12,7 @@ from scipy.special import softmax
 
 from perceptron_torch import Perceptron, load
 from perceptron_torch.functional import class_indices, probabilities
+from perceptron_torch.saved.export import export_onnx
 from perceptron_torch.saved.model import Model
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "birds_v1.safetensors"
@@ -82,3 +83,9 @@ def test_names_that_differ_only_in_case_and_the_fill_of_missing_values():
     filled = frame.fillna(X[:, 1].mean()).to_numpy()
     for data in frame, frame.iloc[:, ::-1], frame.to_numpy():
         np.testing.assert_allclose(model.scores(data), layer.scores(filled).detach(), atol=1e-5)
+
+
+def test_exporting_and_opening_the_graph_are_quiet(tmp_path, capfd):
+    export_onnx(Model.for_arrays(random_layer(2), [0, 1], 1.0), tmp_path / "model.onnx")
+    onnxruntime.InferenceSession(tmp_path / "model.onnx")
+    assert capfd.readouterr().err == ""

@@ -46,13 +46,13 @@ class Reading:
         return [*map(text.printable, dict.fromkeys(self._notes)), *last]
 
     def __iter__(self) -> Iterator[Raw]:
-        source = self.source
-        for raw in (
-            sources.read_batches(source, self._request) if isinstance(source, str) else [source]
-        ):
+        source, request = self.source, self._request
+        for raw in sources.read_batches(source, request) if isinstance(source, str) else [source]:
             self._notes += raw.notes
-            is_for_tables = isinstance(raw, Matrix) and self.about.columns
-            yield from self._as_tables(raw) if is_for_tables else [raw]
+            if isinstance(raw, Matrix) and self.about.columns:
+                yield from self._as_tables(raw)
+            else:
+                yield raw
 
     def targets(self, raw: Raw) -> Tensor:
         """Each row's class index, or for several labels a row a bool matrix (rows, labels)."""
@@ -111,16 +111,16 @@ class Reading:
             if UNSEEN in places:
                 self._notes.append(f"{column.name}: unknown categories count as missing")
             return places[codes]
-        marks, decimal = numbers.marks_in(cells), self._request.format.decimal
+        marks, given = numbers.marks_in(cells), self._request.format.decimal
         if ("%" in marks) != ("%" in column.marks) and len(cells):
             advice = "check its % signs against training; 12% is read as 0.12, and 12 as 12"
             self._notes.append(f"{column.name}: {advice}")
-        decimal = decimal or (self._decimal(table, position, column) if marks else column.decimal)
+        decimal = given or (self._decimal(table, position, column) if marks else column.decimal)
         values, strays = numbers.parse(cells, decimal, missing, numbers.TRUTH_VALUES)
         numbers.require_numbers(table, position, values, strays)
         return values
 
-    def _decimal(self, table: Table, position: int, column: Column) -> Any:
+    def _decimal(self, table: Table, position: int, column: Column) -> str:
         """Other rows can make a cell such as 1.234 readable, but never change its value."""
         familiar = column.familiar_marks(table.delimiter)
         if self._proof is None:

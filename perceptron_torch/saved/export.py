@@ -38,7 +38,7 @@ def export_onnx(model: Model, path: str | Path) -> None:
     """
     try:
         import onnxruntime
-        import onnxscript  # noqa: F401
+        from onnxscript.optimizer import fold_constants, remove_unused_nodes
     except ImportError as error:
         raise ValueError(f'export needs the onnx extra: pip install ".[onnx]" ({error})') from None
     graph, random = _Graph(model).eval(), torch.Generator().manual_seed(0)
@@ -59,6 +59,8 @@ def export_onnx(model: Model, path: str | Path) -> None:
             verbose=False,
         )
     assert program is not None
+    fold_constants(program.model)  # Otherwise onnxruntime tries, and warns that it cannot.
+    remove_unused_nodes(program.model)
     proto = program.model_proto
     for node in proto.graph.node:
         del node.metadata_props[:]  # Stack traces, with this computer's paths.
