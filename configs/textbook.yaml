@@ -1,8 +1,9 @@
-# The plain rule on separable 2-D points, as they are and in their order.
+# The plain rule on separable 2-D points: all of them, as they are and in their order.
 # Add `--animate true` to watch the line move.
 data:
   source: blobs
   standardize: false
+  test_fraction: 0
   validation_fraction: 0
 model:
   kind: perceptron

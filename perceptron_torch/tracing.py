@@ -1,17 +1,48 @@
-"""The rule worked out as on paper, with a line for each row."""
+"""Learning worked out as on paper, with a line for each row."""
 
 import copy
 import html
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import islice, repeat
 from typing import Any
 
+from torch import Tensor
+
+from perceptron_torch import kernels
+from perceptron_torch.functional import bipolar_sigmoid, decide
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.layers import Perceptron
-from perceptron_torch.learning.orders import FILE_ORDER
-from perceptron_torch.learning.replay import Visit, most_visits, replay
-from perceptron_torch.learning.rule import RuleLearner
-from perceptron_torch.learning.settings import RuleSettings, require_count
+from perceptron_torch.kernels import Rule, Weights, reference
+from perceptron_torch.layers import Perceptron, SigmoidPerceptron
+from perceptron_torch.learning.settings import require_count
 from perceptron_torch.output import text
+
+_MOST_VISITS, _MOST_NUMBERS = 20_000, 1_000_000
+
+
+@dataclass(frozen=True)
+class Visit:
+    """One row's turn. With several units, each unit has its own entry in all but the first three
+    fields; only a step rule's `output` and `target` are then class indices, if the labels are."""
+
+    epoch: int  # From 1.
+    row: int  # From 0.
+    inputs: tuple[float, ...]
+    score: Any  # w·x + b, before the update.
+    output: Any
+    slope: Any  # A sigmoid's derivative at the score. `None` for a step.
+    target: Any
+    update: Any  # What is added to the bias and, times the inputs, to the weights.
+    weights: Any  # After the update.
+    bias: Any
+
+    def columns(self) -> dict[str, Any]:
+        """One number for each name: x1, x2, score, ..., w1, w2, b."""
+        columns: dict[str, Any] = {}
+        for name, value in vars(self).items():
+            short = {"inputs": "x", "weights": "w", "bias": "b"}.get(name, name)
+            columns |= _flattened(short, value, first=int(name in ("inputs", "weights")))
+        return columns
 
 
 class Trace(list[Visit]):
@@ -35,7 +66,7 @@ class Trace(list[Visit]):
 
 
 def trace(
-    layer: Perceptron,
+    layer: Perceptron | SigmoidPerceptron,
     x: Any,
     y: Any,
     lr: float = 0.01,
@@ -43,10 +74,17 @@ def trace(
     margin: float | None = None,
     multiclass: Any = "joint",
 ) -> Trace:
-    """Run the rule from the layer's weights over the rows in order. The layer is not changed.
+    """Learn from the layer's weights over the rows in order. The layer is not changed.
 
-    It ends after `epochs` epochs, or after one without an update. The other arguments are
-    `PerceptronRule`'s.
+    A `Perceptron` follows the rule, with the update `lr · (y - ŷ)`, and stops after an epoch
+    without one. A `SigmoidPerceptron` steps down the gradient of each row's squared error, with
+    the update `2 · lr · (y - σ) · slope`.
+
+    Args:
+        x: (rows, features).
+        y: ±1, 0/1 or bool for one unit; class indices or (rows, units) for several.
+        lr, margin, multiclass: As for `PerceptronRule`. A sigmoid takes only `lr`.
+        epochs: The most passes over the rows.
 
     >>> import torch
     >>> layer = Perceptron(2, 1)
@@ -56,12 +94,96 @@ def trace(
     1        0   2   3      6       1      -1   -0.02  0.96  0.94  0.98
     """
     require_count("epochs", epochs)
-    settings = RuleSettings(lr=lr, margin=margin, multiclass=multiclass, standardize=False)
-    learner = RuleLearner.from_layer(copy.deepcopy(layer).cpu(), settings)
+    if not isinstance(layer, Perceptron | SigmoidPerceptron):
+        raise ValueError("trace needs a Perceptron or a SigmoidPerceptron")
+    weights = Weights.of([p.detach().cpu().clone() for p in layer.parameters()], averaging=False)
     batch = Batch.checked(x, y, features=layer.in_features, units=layer.out_features)
+    rule, passes = Rule(lr, margin, multiclass), repeat(batch.to(weights.weight.device), epochs)
+    if isinstance(layer, Perceptron):
+        visits = replay(weights, rule, passes)
+    elif margin is None and multiclass == "joint":
+        visits = _descend(weights, lr, passes)
+    else:
+        raise ValueError("margin and multiclass have no effect on a sigmoid; remove them")
     limit = most_visits(layer.in_features, layer.out_features)
-    visits = replay(learner, batch.to(learner.weights.weight.device), FILE_ORDER, epochs)
-    found = Trace(islice(visits, limit + 1 if len(batch) <= limit else 0))
-    if max(len(batch), len(found)) > limit:
+    if len(batch) > limit or len(found := Trace(islice(visits, limit + 1))) > limit:
         raise ValueError(f"a trace of this layer is limited to {limit:,} visits; give it fewer")
     return found
+
+
+def most_visits(features: int, units: int) -> int:
+    """How long a record may be, since each visit holds all the weights."""
+    return max(1, min(_MOST_VISITS, _MOST_NUMBERS // ((features + 3) * (units + 1))))
+
+
+def replay(
+    weights: Weights, rule: Rule, epochs: Iterable[Batch], only_updates: bool = False
+) -> Iterator[Visit]:
+    """Train `weights` a row at a time, until an epoch makes no update or the epochs are over.
+
+    Each epoch is a batch in visiting order. Inputs and weights are shown as the rule sees them.
+    """
+    for epoch, batch in enumerate(epochs, 1):
+        # A trial on a copy finds the updates, which spares a long wait between late ones.
+        updating = kernels.run(batch, copy.deepcopy(weights), rule)
+        for place in updating.nonzero()[:, 0].tolist() if only_updates else range(len(batch)):
+            yield _rule_visit(weights, rule, batch.part(slice(place, place + 1)), epoch)
+        if not updating.any():
+            return
+
+
+def _rule_visit(weights: Weights, rule: Rule, visit: Batch, epoch: int) -> Visit:
+    row, standardizer = visit.gathered(), rule.standardizer
+    x = row.x.to_dense().to(weights.weight.dtype)
+    x = standardizer.apply(x) if standardizer else x
+    scores, signs = kernels.scores(x, *weights.last())[0], row.signs(len(weights.weight))[0]
+    errors_of = reference.joint_errors if rule.is_joint_for(row) else reference.independent_errors
+    update = rule.lr * errors_of(scores, signs, rule.margin).to(scores.dtype)
+    update *= 1 if row.row_weights is None else row.row_weights[0]
+    update *= standardizer.damping(x)[0] if standardizer else 1
+    kernels.run(visit, weights, rule)
+    output = 2 * (scores > 0) - 1 if row.classes() is None else decide(scores)
+    shown = {"score": scores, "output": output, "target": row.targets[0], "update": update}
+    return _recorded(epoch, visit, x, weights, slope=None, **shown)
+
+
+def _descend(weights: Weights, lr: float, epochs: Iterable[Batch]) -> Iterator[Visit]:
+    for epoch, batch in enumerate(epochs, 1):
+        for visit in (batch.part(slice(place, place + 1)) for place in range(len(batch))):
+            row = visit.gathered()
+            x, signs = row.x.to_dense().to(weights.weight.dtype), row.signs(len(weights.weight))[0]
+            scores = kernels.scores(x, *weights.last())[0]
+            output = bipolar_sigmoid(scores)
+            slope = 0.5 * (output + 1) * (1 - output)
+            update = 2 * lr * (signs - output) * slope
+            weights.weight += update[:, None] * x
+            if weights.bias is not None:
+                weights.bias += update
+            shown = {"score": scores, "output": output, "target": signs, "update": update}
+            yield _recorded(epoch, visit, x, weights, slope=slope, **shown)
+
+
+def _recorded(epoch: int, visit: Batch, x: Tensor, weights: Weights, **by_unit: Any) -> Visit:
+    """One unit's values lose their unit dimension."""
+    assert visit.order is not None
+    by_unit |= {"weights": weights.weight, "bias": weights.bias}
+    shown = {name: v if v is None else _plain(v.squeeze(0).numpy()) for name, v in by_unit.items()}
+    return Visit(epoch, int(visit.order[0]), _plain(x[0].numpy()), **shown)
+
+
+def _plain(values: Any) -> Any:
+    """Nested tuples of the shortest decimals that name the values: 0.96, not 0.9599999785."""
+    if values.ndim:
+        return tuple(map(_plain, values))
+    # Adding 0.0 turns -0.0 into 0.0.
+    return float(str(values)) + 0.0 if values.dtype.kind == "f" else int(values)
+
+
+def _flattened(name: str, value: Any, first: int) -> dict[str, Any]:
+    """Features are numbered from `first`, as textbooks do, and units by their class from 0."""
+    if not isinstance(value, tuple):
+        return {} if value is None else {name: value}
+    if not isinstance(value[0], tuple):
+        return {f"{name}{number}": item for number, item in enumerate(value, first)}
+    parts = (_flattened(f"{name}{unit}_", item, first) for unit, item in enumerate(value))
+    return {key: item for part in parts for key, item in part.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks.measuring import Bench
 
 from perceptron_torch.output import files
-from perceptron_torch.report.environment import environment
+from perceptron_torch.report.comparison import environment
 from perceptron_torch.training.trainers import quiet_lightning
 
 SUITES = {

@@ -10,6 +10,9 @@ import pandas as pd
 import pytest
 import torch
 from birds import birds
+from sklearn.datasets import make_moons
+from sklearn.kernel_approximation import Nystroem
+from sklearn.pipeline import make_pipeline
 
 from perceptron_torch import (
     MultiLayerPerceptronClassifier,
@@ -18,7 +21,6 @@ from perceptron_torch import (
     SigmoidPerceptronClassifier,
 )
 from perceptron_torch.data.dataset import Source
-from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.inputs import rows
 from perceptron_torch.report import pictures, style, summaries
@@ -138,11 +140,49 @@ def test_a_region_has_its_classs_colour(labels):
     assert [text.get_text() for text in ax.get_legend().texts] == list(map(str, labels))
 
 
-def test_the_equation_is_in_the_original_units():
-    x = torch.tensor([[-1.0, -1], [1, 1]])
-    scaling = Scaling(torch.tensor([10.0, 0]).double(), torch.tensor([1.0, 2]).double())
-    ax = pictures.decision_regions(Perceptron.from_means(x), x, [0, 1], scaling=scaling)
-    assert ax.get_title() == "x2 = -2 · x1 + 20"
+def test_pictures_and_weights_are_in_the_files_units(cli):
+    Path("in.csv").write_text("a,b,y\n9,-2,no\n11,2,yes\n")
+    with mock.patch.object(style, "png", wraps=style.png) as png:
+        cli("train --data.source in.csv --model.kind class_means --output run")
+    assert "b = -2 · a + 20" in [call.args[0].get_title() for call in png.call_args_list]
+    weights = pd.read_csv("run/weights.csv", index_col="feature")
+    assert weights.weight.to_dict() == {"(bias)": -20, "a": 2, "b": 1}
+    assert weights.effect.to_dict() == pytest.approx({"(bias)": 0, "a": 2, "b": 2})
+    assert Path("run/strongest_features.png").exists()
+
+
+def test_a_run_leaves_out_what_nobody_reads(cli):
+    np.savez("rows.npz", x=torch.randn(40, 5), y=np.arange(40) % 2)
+    cli("train --data.source rows.npz --trainer.max_epochs 2 --output run")
+    drawn = {path.stem for path in Path("run").glob("*.png")}
+    assert drawn == {"confusion_matrix", "learning_by_epoch"}
+
+
+def test_a_pipeline_and_a_second_model_share_an_axis():
+    x, y = make_moons(200, noise=0.1, random_state=0)
+    curved = make_pipeline(Nystroem(gamma=2, random_state=0), PerceptronClassifier()).fit(x, y)
+    ax = pictures.decision_regions(curved, x, y, label="curved")
+    boundary = ax.lines[0].get_xydata()
+    assert (
+        np.abs(curved.decision_function(boundary)).mean() < 0.2 * curved.decision_function(x).std()
+    )
+    pictures.decision_regions(PerceptronClassifier().fit(x, y), x, y, ax=ax)
+    assert ax.lines[0].get_color() != ax.lines[1].get_color() and len(ax.images) == 1
+    names = [text.get_text().partition(" = ")[0] for text in ax.get_legend().texts]
+    assert names == ["curved", "model 2: x2"]
+
+
+def test_the_confusion_matrix_shows_counts_shaded_by_share():
+    ax = pictures.confusion_matrix([[90, 10], [0, 2]], ["common", "$rare$"])
+    assert [text.get_text() for text in ax.texts] == ["90", "10", "", "2"]
+    assert ax.images[0].get_array().tolist() == [[0.9, 0.1], [0, 1]]
+
+
+def test_a_curve_passes_over_epochs_without_its_measure():
+    history = [{"epoch": n, "mistakes": 9} for n in (1, 2, 3, 4)]
+    history[0]["validation_accuracy"], history[2]["validation_accuracy"] = 0.5, 0.75
+    (line,) = pictures.learning_curves({"rule": history}).lines
+    assert line.get_xydata().tolist() == [[1, 0.5], [3, 0.75]]
 
 
 def test_a_thousand_classes_and_a_million_rows_make_few_artists():
@@ -156,4 +196,4 @@ def test_a_thousand_classes_and_a_million_rows_make_few_artists():
     ]:
         assert len(ax.get_children()) < 100
         assert all(len(points.get_offsets()) <= 3000 for points in ax.collections)
-        assert style.png(lambda ax=ax: ax).startswith(b"\x89PNG")
+        assert style.png(ax).startswith(b"\x89PNG")

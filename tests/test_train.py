@@ -56,7 +56,7 @@ def test_textbook_converges_and_animates(cli):
     assert metrics("run")["stop_reason"] == "converged" and metrics("run")["train_accuracy"] == 1
     updates = np.loadtxt("run/epochs.csv", delimiter=",", skiprows=1)[:, 2].sum()
     with Image.open("run/updates.gif") as animation:
-        assert animation.n_frames == updates
+        assert animation.n_frames == 1 + updates
 
 
 def test_an_earlier_run_is_never_overwritten_and_its_config_repeats_it(cli):

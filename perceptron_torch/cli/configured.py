@@ -1,5 +1,6 @@
 """The commands that take a config: train and compare."""
 
+from contextlib import ExitStack
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,13 @@ from lightning.fabric.utilities.exceptions import MisconfigurationException
 from perceptron_torch.cli import PROGRAM
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.output import text
-from perceptron_torch.report import summaries
+from perceptron_torch.report import page, run_files, summaries
+from perceptron_torch.report.comparison import Comparison
 from perceptron_torch.training import folder, recorded_run
 from perceptron_torch.training.config_files import find_config, is_resolved
 from perceptron_torch.training.settings import TRAINER_DEFAULTS, ModelSettings, RunSettings
 from perceptron_torch.training.trainers import quiet_lightning
+from perceptron_torch.training.trials import CompareSettings, TrialPlan
 
 _SWITCHES = "--resume", "--animate", "--trace"  # These may stand without `true`.
 
@@ -44,25 +47,25 @@ def train(arguments: list[str], purpose: str) -> None:
         return parser.dump(resolved, skip_unset=False)
 
     name = files[-1].stem if files else "train"
-    try:
-        with quiet_lightning():
-            run = recorded_run.train(settings, name, config_for, lambda t: print(t, flush=True))
-    except (MisconfigurationException, torch.OutOfMemoryError) as error:
-        raise ValueError(str(error)) from error
-    if run is not None:
-        print(summaries.of_run(run), flush=True)
-        from perceptron_torch.report import run_files
-
-        for note in run_files.save(run, settings):
-            print(note)
+    with ExitStack() as until_done:
+        try:
+            with quiet_lightning():
+                run = recorded_run.train(settings, name, config_for, until_done)
+        except (MisconfigurationException, torch.OutOfMemoryError) as error:
+            raise ValueError(str(error)) from error
+        if run is None:
+            return
+        if settings.trace:
+            print(run_files.save_trace(run))
+        # A trace without test rows is homework, which figures for choosing a model would bury.
+        print(summaries.of_run(run, settings.trace and "test" not in run.quality), flush=True)
+        run_files.save(run)
+        if settings.animate:
+            print(run_files.save_animation(run))
         print(f"Saved in {text.printable(run.folder)}")
 
 
 def compare(arguments: list[str], purpose: str) -> int:
-    from perceptron_torch.report import page
-    from perceptron_torch.report.comparison import Comparison
-    from perceptron_torch.training.trials import CompareSettings, TrialPlan
-
     parser = _parser("compare", purpose)
     parser.add_argument(
         "--output", type=str | None, help="The report's folder. By default a new one in runs/."
@@ -74,12 +77,12 @@ def compare(arguments: list[str], purpose: str) -> int:
     built = parser.instantiate(config, instantiate_groups=False)
 
     plan = TrialPlan(CompareSettings.from_parsed(built, files))
-    home = folder.claim(config.output, files[-1].stem if files else "compare")
-    folder.write_config(home, parser.dump(config, skip_unset=False))
-    print("\n  ".join(plan.first_dataset.summary), flush=True)
-    results = Comparison.of(plan, plan.run(show_progress=True))
-    print(summaries.of_comparison(results), flush=True)
-    page.save(results, home)
+    with folder.claimed(config.output, files[-1].stem if files else "compare") as home:
+        folder.write_config(home, parser.dump(config, skip_unset=False))
+        print("\n  ".join(plan.first_dataset.summary), flush=True)
+        results = Comparison.of(plan, plan.run(show_progress=True))
+        print(summaries.of_comparison(results), flush=True)
+        page.save(results, home)
     print(f"Saved in {text.printable(home)}; open report.html there")
     return 0 if any(row["error"] is None for row in results.rows) else 1
 

@@ -1,14 +1,19 @@
 """A comparison's results: the trials, summed up over the splits."""
 
 import math
+import platform
+import re
 import statistics
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
+import torch
+
+from perceptron_torch import __version__
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.metrics import Quality
-from perceptron_torch.report.environment import environment
 from perceptron_torch.training.config_files import SHIPPED
 from perceptron_torch.training.one_model import TrainedModel
 from perceptron_torch.training.trials import CompareSettings, Contender, Trial, TrialPlan
@@ -43,7 +48,7 @@ class Comparison:
         splits = f"{settings.folds} folds" if settings.folds else f"{len(settings.seeds)} seed(s)"
         method = [
             f"Test figures are means over {splits}, and ± is the standard deviation.",
-            "The baseline always predicts the most frequent class.",
+            "The baseline always gives the most frequent answer.",
             "Epochs and times are medians; times are for training alone, after a warm-up.",
         ]
         if any(row.get("seconds_to_common_accuracy") for row in rows):
@@ -56,20 +61,36 @@ class Comparison:
 
 
 def compare(settings: CompareSettings | str | Path = SHIPPED / "compare.yaml") -> Comparison:
-    """Have the trials of these settings, or of a config, run. `page.save` writes the report."""
+    """Run the trials of these settings, or of a config. `page.save` writes the report.
+
+    Example:
+        compare(CompareSettings(DataSettings(source="iris"), folds=5)).rows[0]["test_accuracy"]
+    """
     if not isinstance(settings, CompareSettings):
         settings = CompareSettings.from_config(settings)
     plan = TrialPlan(settings)
     return Comparison.of(plan, plan.run())
 
 
+def environment(*other_packages: str) -> dict[str, str]:
+    """The hardware and versions behind a measurement."""
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    name = model[1] if model else platform.processor() or platform.machine()
+    vectors = torch.backends.cpu.get_cpu_capability()
+    found = {"CPU": f"{name} ({vectors}, {torch.get_num_threads()} threads)"}
+    if torch.cuda.is_available():
+        found["GPU"] = torch.cuda.get_device_name()
+    found |= {"Python": platform.python_version(), "perceptron_torch": __version__}
+    packages = "torch", "lightning", "numba", *other_packages
+    return found | {package: version(package) for package in packages}
+
+
 def _reached_by_all(trials: list[Trial]) -> float:
-    peaks = [
-        max(epoch.get("validation_accuracy", 0) for epoch in trial.history)
-        for trial in trials
-        if trial.figures.get("lr") is not None
-    ]
-    return math.floor(100 * min(peaks, default=0)) / 100
+    """The validation accuracy that every trial with a learning rate and such a record reached."""
+    records = (trial.history for trial in trials if trial.figures.get("lr") is not None)
+    peaks = (max(epoch.get("validation_accuracy", 0) for epoch in record) for record in records)
+    return math.floor(100 * min(filter(None, peaks), default=0)) / 100
 
 
 def _as_run(trial: Trial, level: float) -> dict[str, Any]:

@@ -8,17 +8,17 @@ import numpy as np
 import torch
 from matplotlib.animation import FuncAnimation, PillowWriter
 from matplotlib.axes import Axes
-from torch import Tensor
+from matplotlib.lines import Line2D
 
-from perceptron_torch.data.scaling import Scaling
-from perceptron_torch.functional import class_indices, decision_line
+from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
-from perceptron_torch.layers import MultiLayerPerceptron
-from perceptron_torch.learning.replay import Visit
+from perceptron_torch.layers import Layer, Perceptron, SigmoidPerceptron
 from perceptron_torch.report import style
+from perceptron_torch.tracing import Visit
 
-_MOST_POINTS, _MOST_IN_LEGEND, _GRID = 3000, 30, 320
-MOST_FRAMES = 100
+_MOST_POINTS, _MOST_IN_LEGEND, _GRID, _SIZE = 3000, 30, 320, (6.8, 5.0)
+_FARTHEST_LINE = 3  # In diagonals of the points' box. To show one farther off would squash them.
+_LINE_COLOURS, _LINE_STYLES = ["black", style.FOR, "#117733", "#332288"], ["-", "--", "-.", ":"]
 
 
 @torch.no_grad()
@@ -28,156 +28,158 @@ def decision_regions(
     y: Any,
     classes: Sequence[Any] | None = None,
     names: Sequence[str] = ("x1", "x2"),
-    scaling: Scaling | None = None,
     ax: Axes | None = None,
+    label: str | None = None,
 ) -> Axes:
-    """The points `x` (rows, 2) on the regions that a layer or fitted estimator gives each class.
+    """The points on the regions that a model gives each class, with one unit's equation.
 
-    With `classes`, `y` holds indices into it. Without, `y` holds the labels, which in sorted order
-    are the layer's classes. With the `scaling` that made `x`, the axes show the original units.
+    Args:
+        layer: A layer, or a fitted estimator or pipeline.
+        x: (rows, 2).
+        y: The rows' labels, or with `classes`, indices into it.
+        names: The two features' names.
+        ax: On axes that already have regions, only this model's boundary is added.
+        label: The model's name, for when axes have several.
+
+    Example:
+        ax = decision_regions(straight, x, y, label="straight")
+        decision_regions(curved, x, y, ax=ax, label="curved")
     """
-    ax, scaling = style.axes_or_new(ax, (6.8, 4.8)), scaling or Scaling.none(2)
-    y = np.asarray(y.cpu() if isinstance(y, Tensor) else y).ravel()
-    if hasattr(layer, "classes_") and classes is None:
-        if not np.isin(y, layer.classes_).all():
-            raise ValueError(f"y has labels that are not among the classes {layer.classes_}")
-        classes, y = layer.classes_.tolist(), np.searchsorted(layer.classes_, y)
-    layer = getattr(layer, "layer_", layer)
-    count = max(2, layer.out_features)
-    if classes is None:
-        found, indices = np.unique(y, return_inverse=True)
-        if len(found) != count and not np.isin(found, range(count)).all():
-            raise ValueError(
-                f"y has {len(found)} labels, but the layer {count} classes; pass classes"
-            )
-        classes, y = (found.tolist(), indices) if len(found) == count else (range(count), y)
-    colours = np.array(style.colours(count))
-    _scatter(ax, x, y, classes, names, scaling)
+    ax, points = style.axes_or_new(ax, _SIZE), rows.as_rows(x).to_dense().cpu().double().numpy()
+    if points.ndim != 2 or points.shape[1] != 2:
+        raise ValueError(f"regions need rows of two features, not shape {points.shape}")
+    is_first, line = not ax.images, _line_of(layer)
+    if is_first:
+        classes, indices = _class_indices(layer, y, classes)
+        _keep_in_view(ax, line, points)
+        _scatter(ax, points, indices, classes, names)
+    across, up = (np.linspace(*limits, _GRID) for limits in (ax.get_xlim(), ax.get_ylim()))
+    grid = np.dstack(np.meshgrid(across, up))
+    regions = _predicted(layer, grid.reshape(-1, 2), x).reshape(_GRID, _GRID)
+    if classes is not None and is_first:
+        tints = 0.75 + 0.25 * np.array(style.colours(len(classes)))[regions]
+        extent = (*ax.get_xlim(), *ax.get_ylim())
+        ax.imshow(tints, origin="lower", extent=extent, aspect="auto", zorder=0)
 
-    (left, right), (bottom, top) = ax.get_xlim(), ax.get_ylim()
-    grid = torch.cartesian_prod(
-        *(
-            torch.linspace(a, b, _GRID, dtype=torch.float64)
-            for a, b in [(left, right), (bottom, top)]
-        )
-    )
-    like = next(layer.parameters())
-    picks = torch.cat(
-        [
-            class_indices(layer.scores(part.to(like.device))).cpu()
-            for part in scaling.apply(grid).split(4096)
-        ]
-    )
-    regions = picks.view(_GRID, _GRID).T.numpy()
-    tints = 1 - 0.25 * (1 - colours[regions])
-    if count > 2:  # Neighbours may have similar colours, so outline them.
-        tints[1:, 1:][
-            (regions[1:, 1:] != regions[:-1, 1:]) | (regions[1:, 1:] != regions[1:, :-1])
-        ] = 0.55
-    ax.imshow(tints, origin="lower", extent=(left, right, bottom, top), aspect="auto", zorder=0)
-    if layer.out_features == 1 and not isinstance(layer, MultiLayerPerceptron):
-        _, equation = _draw_line(ax, layer.weight, layer.bias, names, scaling)
-        ax.set_title(equation, size=10, fontfamily=style.fonts())
-    return ax
+    if line is None:
+        is_edge = (regions[1:, 1:] != regions[:-1, 1:]) | (regions[1:, 1:] != regions[1:, :-1])
+        ax.plot(*grid[1:, 1:][is_edge].T, "s", markersize=1, markeredgewidth=0, zorder=0.5)
+        equation = "" if is_edge.any() else "no boundary in view"
+    elif line[0] == np.inf:
+        ax.axvline(line[1])
+        equation = f"{style.label(names[0])} = {line[1]:.4g}"
+    else:
+        ax.plot(across, line[0] * across + line[1])
+        offset = f"{'−' if line[1] < 0 else '+'} {abs(line[1]):.4g}"
+        equation = f"{style.label(names[1])} = {line[0]:.4g} · {style.label(names[0])} {offset}"
+    name = style.label(label or f"model {len(ax.lines)}", 40)
+    ax.lines[-1].set_label(f"{name}: {equation}" if equation else name)
+    ax.set_title(equation if is_first else "", size=10)
+    _tell_apart(ax)
+    return style.finished(ax)
 
 
 def animate_updates(
-    path: str | Path,
-    x: Tensor,
-    y: Tensor,
-    updates: Sequence[Visit],
-    classes: Sequence[Any] = (-1, 1),
-    names: Sequence[str] = ("x1", "x2"),
-    scaling: Scaling | None = None,
+    path: Path, units: Sequence[Layer], updates: Sequence[Visit], x: Any, y: Any, **looks: Any
 ) -> None:
-    """A GIF of one unit's line after each update, with the side where it outputs +1 shaded."""
-    ax, scaling = style.axes_or_new(None, (6.8, 4.8)), scaling or Scaling.none(2)
-    _scatter(ax, x, (y > 0).long().numpy(), classes, names, scaling)
-    corners = torch.cartesian_prod(torch.tensor(ax.get_ylim()), torch.tensor(ax.get_xlim())).flip(1)
-    drawn: list[Any] = []
+    """A GIF of one unit at the start, and then before and after each update.
+
+    `units` has the first weights, and those after each update. `looks` are `decision_regions`'s.
+    """
+    ax = style.axes_or_new(None, _SIZE)
+    figure: Any = ax.figure
 
     def draw(number: int) -> list[Any]:
-        number = min(number, len(updates) - 1)  # The last frame is held.
-        visit = updates[number]
-        while drawn:
-            drawn.pop().remove()
-        weight, bias = torch.tensor([visit.weights]), torch.tensor(visit.bias)
-        line, equation = _draw_line(ax, weight, bias, names, scaling)
-        point = (x[visit.row] * scaling.scale + scaling.center).tolist()
-        ring = ax.scatter(point[0], point[1], s=160, facecolors="none", edgecolors="black")
-        drawn.extend([*line, ring])
-        scores = (scaling.apply(corners) @ weight[0] + bias).view(2, 2).numpy()
-        if scores.max() > 0:  # Scores are linear, so the four corners give the exact region.
-            shade: dict[str, Any] = {"colors": [style.colours(2)[1]], "alpha": 0.2, "zorder": 0}
-            levels = [0, 2 * scores.max()]
-            drawn.append(ax.contourf(ax.get_xlim(), ax.get_ylim(), scores, levels, **shade))
-        positive = style.label(classes[1], 16)
-        title = f"update {number + 1}, epoch {visit.epoch}; shaded: predicts {positive}\n{equation}"
-        ax.set_title(title, size=10, fontfamily=style.fonts())
-        return drawn
+        ax.clear()
+        for unit in units:  # Every frame has the same view.
+            _keep_in_view(ax, _line_of(unit), x.numpy())
+        decision_regions(units[number], x, y, ax=ax, label="after", **looks)
+        title = f"at the start: {ax.get_title()}"
+        if number:
+            visit = updates[number - 1]
+            decision_regions(units[number - 1], x, y, ax=ax, label="before", **looks)
+            ax.scatter(*x[visit.row].tolist(), s=160, facecolors="none", edgecolors="black")
+            title = f"update {number}, in epoch {visit.epoch}, for the ringed row"
+        return [ax.set_title(title, size=10, fontfamily=style.fonts())]
 
-    figure: Any = ax.figure
-    draw(0)
+    draw(1)
     figure.draw_without_rendering()
-    figure.set_layout_engine("none")  # Or the axes would shift with each title.
-    FuncAnimation(figure, draw, len(updates) + 4).save(path, PillowWriter(fps=3), dpi=80)
+    figure.set_layout_engine("none")  # Or the axes would shift with each legend.
+    frames = [0, 0, *range(len(units)), *[len(updates)] * 4]  # The first and last are held.
+    FuncAnimation(figure, draw, frames, init_func=list).save(path, PillowWriter(fps=2), dpi=80)
+
+
+def _class_indices(model: Any, y: Any, classes: Any) -> tuple[Sequence[Any], np.ndarray]:
+    """The classes, and each row's index among them."""
+    y = np.asarray(y.cpu() if torch.is_tensor(y) else y).ravel()
+    if classes is not None:
+        return classes, y
+    known = model.classes_ if hasattr(model, "classes_") else np.unique(y)
+    if not hasattr(model, "classes_") and len(known) != max(2, model.out_features):
+        known = np.arange(max(2, model.out_features))
+    if not np.isin(y, known).all():
+        raise ValueError(f"y has labels that are not among the classes {known}; pass classes")
+    return known.tolist(), np.searchsorted(known, y)
+
+
+def _predicted(model: Any, grid: np.ndarray, x: Any) -> np.ndarray:
+    """Class indices. An estimator gets the grid in the form of `x`, which may be a data frame."""
+    if hasattr(model, "classes_"):
+        given = type(x)(grid, columns=x.columns) if hasattr(x, "iloc") else grid
+        return np.searchsorted(model.classes_, model.predict(given))
+    parts = torch.from_numpy(grid).to(next(model.parameters())).split(4096)
+    return torch.cat([class_indices(model.scores(part)) for part in parts]).cpu().numpy()
+
+
+def _line_of(model: Any) -> tuple[float, float] | None:
+    """(slope, intercept), if the boundary is one straight line."""
+    layer = getattr(model, "layer_", model)
+    is_unit = isinstance(layer, Perceptron | SigmoidPerceptron) and layer.out_features == 1
+    return layer.decision_line() if is_unit and layer.weight.any() else None
+
+
+def _keep_in_view(ax: Axes, line: tuple[float, float] | None, points: np.ndarray) -> None:
+    """Widen the view until the line's part nearest to the points is well inside it."""
+    if line is not None:
+        normal = np.array([1.0, 0.0] if line[0] == np.inf else [-line[0], 1.0])
+        centre = (points.min(axis=0) + points.max(axis=0)) / 2
+        way = normal * (line[1] - normal @ centre) / (normal @ normal)
+        if np.hypot(*way) < _FARTHEST_LINE * np.hypot(*np.ptp(points, axis=0)):
+            ax.update_datalim([centre + 1.25 * way])
 
 
 def _scatter(
-    ax: Axes, x: Any, y: np.ndarray, classes: Sequence[Any], names: Sequence[str], scaling: Scaling
+    ax: Axes, points: np.ndarray, y: np.ndarray, classes: Sequence[Any], names: Sequence[str]
 ) -> None:
-    x = rows.as_rows(x).to_dense().cpu()
-    if x.dim() != 2 or x.shape[1] != 2:
-        raise ValueError(f"regions need rows of two features, not shape {tuple(x.shape)}")
-    shown = np.random.default_rng(0).choice(len(x), min(len(x), _MOST_POINTS), replace=False)
-    (across, up), y = (x[shown] * scaling.scale + scaling.center).numpy().T, y[shown]
+    shown = np.random.default_rng(0).choice(len(y), min(len(y), _MOST_POINTS), replace=False)
+    (across, up), y = points[shown].T, y[shown]
     colours, size = style.colours(len(classes)), float(np.clip(6000 / len(y), 6, 50))
+    look: dict[str, Any] = {"s": size, "edgecolors": "white", "linewidths": 0.3}
     if len(classes) > _MOST_IN_LEGEND:
-        ax.scatter(across, up, s=size, c=np.array(colours)[y], linewidths=0)
+        ax.scatter(across, up, c=np.array(colours)[y], **look)
     else:
-        edge: dict[str, Any] = {"edgecolors": "white", "linewidths": 0.3}
         handles = [
-            ax.scatter(
-                across[y == index],
-                up[y == index],
-                s=size,
-                color=colour,
-                marker=style.MARKERS[index % 10],
-                **edge,
-            )
-            for index, colour in enumerate(colours)
+            ax.scatter(across[y == k], up[y == k], color=c, marker=style.MARKERS[k % 10], **look)
+            for k, c in enumerate(colours)
         ]
-        font = {"family": style.fonts(), "size": 8 if len(classes) <= 12 else 6}
-        ax.legend(
-            handles,
-            list(map(style.label, classes)),
-            prop=font,
-            loc="upper left",
-            bbox_to_anchor=(1, 1),
-            markerscale=(30 / size) ** 0.5,
-            frameon=False,
-        )
+        beside: dict[str, Any] = {"loc": "upper left", "bbox_to_anchor": (1, 1), "frameon": False}
+        labels, font = list(map(style.label, classes)), 8 if len(classes) <= 12 else 6
+        ax.legend(handles, labels, fontsize=font, markerscale=(30 / size) ** 0.5, **beside)
     ax.margins(0.08)
-    ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # A far-off line must not stretch them.
-    ax.set_xlabel(style.label(names[0], 40), fontfamily=style.fonts())
-    ax.set_ylabel(style.label(names[1], 40), fontfamily=style.fonts())
+    ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # The lines' ends must not stretch them.
+    ax.set(xlabel=style.label(names[0], 40), ylabel=style.label(names[1], 40))
 
 
-def _draw_line(
-    ax: Axes, weight: Tensor, bias: Tensor | None, names: Sequence[str], scaling: Scaling
-) -> tuple[list[Any], str]:
-    """The line in the original units, and its equation."""
-    weight = weight.detach().cpu().double()[0] / scaling.scale
-    offset = (0.0 if bias is None else bias.item()) - float(weight @ scaling.center)
-    if not weight.any():
-        return [], "both weights are zero: no line"
-    slope, intercept = decision_line(weight, offset)
-    first, second = (style.label(name, 20) for name in names)
-    if slope == np.inf:
-        return [ax.axvline(intercept, color="black", linewidth=1.3)], f"{first} = {intercept:.4g}"
-    ends = np.array(ax.get_xlim())
-    line = ax.plot(ends, slope * ends + intercept, color="black", linewidth=1.3)
-    return (
-        line,
-        f"{second} = {slope:.4g} · {first} {'−' if intercept < 0 else '+'} {abs(intercept):.4g}",
-    )
+def _tell_apart(ax: Axes) -> None:
+    """Give each boundary its own look, and several of them a legend beside the classes' one."""
+    keys = []
+    for number, line in enumerate(ax.lines):
+        dashes: Any = "-" if line.get_linestyle() == "None" else _LINE_STYLES[number % 4]
+        keys.append(Line2D([], [], color=_LINE_COLOURS[number % 4], linestyle=dashes))
+        line.set(color=keys[-1].get_color(), linewidth=1.2)
+        line.set_linestyle(dashes if line.get_marker() == "None" else "None")
+    if len(keys) == 2 and (of_classes := ax.get_legend()):
+        ax.add_artist(of_classes).set_clip_on(False)
+    if len(keys) > 1:
+        labels = [str(line.get_label()) for line in ax.lines]
+        ax.legend(keys, labels, loc="upper center", bbox_to_anchor=(0.5, -0.12), frameon=False)

@@ -2,7 +2,6 @@
 
 import io
 import warnings
-from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,6 +11,7 @@ from matplotlib import colormaps, font_manager
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 from perceptron_torch.output import text
 
@@ -56,24 +56,28 @@ class _NotebookFigure(Figure):
     """A notebook shows only pyplot's figures, unless an object offers an image of its own."""
 
     def _repr_png_(self) -> bytes:
-        return _as_png(self)
+        return png(self)
 
 
 class _NotebookAxes(Axes):
     def _repr_png_(self) -> bytes:
-        return _as_png(self.figure)
+        return png(self)
 
 
 def axes_or_new(ax: Axes | None, size: tuple[float, float] = (6.4, 4.4)) -> Axes:
     return ax or _NotebookFigure(size, layout="constrained").add_subplot(axes_class=_NotebookAxes)
 
 
-def png(draw: Callable[[], Axes]) -> bytes:
-    return _as_png(draw().figure)
+def finished(ax: Axes) -> Axes:
+    """With all its text in fonts that also have Chinese, Japanese and Korean."""
+    for item in ax.findobj(Text):
+        item.set_fontfamily(fonts())
+    return ax
 
 
-def _as_png(figure: Any) -> bytes:
+def png(picture: Any) -> bytes:
+    """Of a Figure, or of the figure of an Axes."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # No installed font has it.
-        figure.savefig(content := io.BytesIO(), format="png", dpi=120)
+        picture.figure.savefig(content := io.BytesIO(), format="png", dpi=120)
     return content.getvalue()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from perceptron_torch.learning.stopping import CONVERGED, EPOCH_LIMIT, PLATEAU
@@ -13,7 +14,7 @@ if TYPE_CHECKING:
     from perceptron_torch.training.recorded_run import RecordedRun
 
 _MOST_CLASSES_LISTED, _MOST_CLASSES_IN_MATRIX = 50, 30
-_POOR_RECALL = 0.5
+_POOR_RECALL, _USEFUL_AUC = 0.5, 0.7
 _TITLES = {
     "accuracy": "accuracy",
     "baseline_accuracy": "baseline",
@@ -22,6 +23,9 @@ _TITLES = {
     "log_loss": "log loss",
     "roc_auc": "ROC AUC",
     "top5_accuracy": "top-5",
+    "micro_f1": "micro F1",
+    "micro_average_precision": "micro AP",
+    "macro_average_precision": "macro AP",
 }
 _STOPS = {
     CONVERGED: "converged: an epoch made no update",
@@ -30,7 +34,8 @@ _STOPS = {
 }
 
 
-def of_run(run: RecordedRun) -> str:
+def of_run(run: RecordedRun, is_lesson: bool = False) -> str:
+    """A lesson gets only the count of training rows that are right."""
     trained = run.trained
     reason = _STOPS.get(trained.stop_reason, "needs no more")
     if trained.stop_reason == EPOCH_LIMIT and "mistakes" in trained.history[-1]:
@@ -39,32 +44,41 @@ def of_run(run: RecordedRun) -> str:
     lines = [
         f"Stopped after {len(trained.history):,} epoch(s) in {trained.seconds:.2f} s; it {reason}"
     ]
+    if is_lesson:
+        rows, accuracy = len(run.dataset.train), run.quality["train"].accuracy
+        return f"{lines[0]}\nAccuracy on the {rows:,} training rows is now {accuracy:.4g}"
     lines += [f"  {name:11}{_headline(quality)}" for name, quality in run.quality.items()]
-    lines.append("The baseline is the accuracy of always predicting the most frequent class.")
-
     name = next(name for name in ("test", "validation", "train") if name in run.quality)
-    quality, labels = run.quality[name], run.dataset.preprocessing.classes.values
+    return "\n".join([*lines, *_remarks(run, name)])
+
+
+def _remarks(run: RecordedRun, split: str) -> Iterator[str]:
+    quality, labels = run.quality[split], run.dataset.preprocessing.classes.values
     worst, recall = quality.worst_recall()
-    count = int(quality.class_figures["rows"][worst])
-    lines.append(
-        f"Worst recall: {recall:.4f}, for {text.printable(labels[worst], 40)} "
-        f"({round(recall * count):,} of its {count:,} {name} rows found)"
-    )
-    is_rare = count < quality.class_figures["rows"].double().mean() / 2
-    settings = run.job.settings
+    counts, settings = quality.class_figures["rows"], run.job.settings
+    count = int(counts[worst])
+    if quality.is_multi_label:
+        yield "AP is average precision. Accuracy counts every label of every row."
+    yield "The baseline is the accuracy of always giving the most frequent answer."
+    if count:
+        yield (
+            f"Worst recall: {recall:.4f}, for {text.printable(labels[worst], 40)} "
+            f"({round(recall * count):,} of its {count:,} {split} rows found)"
+        )
+    if quality.is_multi_label:
+        return
+    is_rare = count < counts.double().mean() / 2
     can_weigh = "class_weight" in settings.effective_keys and settings.class_weight is None
     if recall < _POOR_RECALL and is_rare and can_weigh:
-        lines.append("That class is rare; --model.class_weight balanced would find more of it.")
-    # With class weights, accuracy is given up on purpose.
-    has_learned = quality.accuracy > quality.baseline_accuracy or (
-        settings.class_weight is not None and quality.balanced_accuracy > 1 / len(labels)
+        yield "That class is rare; --model.class_weight balanced would find more of it."
+    # Accuracy alone would condemn a model that gives it up for a rare class, or only ranks well.
+    has_learned = (
+        quality.accuracy > quality.baseline_accuracy
+        or (settings.class_weight is not None and quality.balanced_accuracy > 1 / len(labels))
+        or (quality.roc_auc or 0) > _USEFUL_AUC
     )
     if not has_learned and quality.baseline_accuracy < 1:
-        lines.append(
-            f"Warning: on the {name} rows, this model is no better than always predicting the "
-            "most frequent class."
-        )
-    return "\n".join(lines)
+        yield f"Warning: on the {split} rows, this model is no better than the baseline."
 
 
 def of_evaluation(quality: Quality, count: int, classes: list[str]) -> str:
@@ -100,12 +114,14 @@ def comparison_tables(comparison: Comparison) -> list[list[list[str]]]:
     def with_spread(row: dict[str, Any]) -> str:
         if row["error"]:
             return "failed"
-        spread = row["test_accuracy_std"]
-        return f"{row['test_accuracy']:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
+        spread = row[f"test_{first}_std"]
+        return f"{row[f'test_{first}']:.4f}" + ("" if spread is None else f" ± {spread:.4f}")
 
+    examples = [quality for _, quality in comparison.examples.values()]
+    first, *others = examples[0].figures() if examples else ["accuracy"]
     names = {"contender": column("contender"), "device": column("device")}
-    quality = {"test accuracy": list(map(with_spread, comparison.rows))}
-    quality |= {title: column(f"test_{key}", ".4f") for key, title in list(_TITLES.items())[1:]}
+    quality = {f"test {_TITLES[first]}": list(map(with_spread, comparison.rows))}
+    quality |= {_TITLES[key]: column(f"test_{key}", ".4f") for key in others}
     cost = {
         "epochs": column("epochs", "g"),
         "stopped by": [reason.replace("_", " ") for reason in column("stop_reason")],

@@ -1,12 +1,16 @@
-"""A run's folder: finding one that holds nothing of value."""
+"""A run's folder: finding one that holds nothing of value, and keeping other runs out."""
 
 import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from filelock import FileLock, Timeout
 
 from perceptron_torch.output import files
 from perceptron_torch.training.config_files import CONFIG_HEADING, is_resolved
 
-CONFIG, CHECKPOINT = "config.yaml", "checkpoint.ckpt"
+CONFIG, CHECKPOINT, _LOCK = "config.yaml", "checkpoint.ckpt", ".lock"
 
 
 def require_free(output: str | None, resume: bool = False) -> None:
@@ -18,7 +22,7 @@ def require_free(output: str | None, resume: bool = False) -> None:
     folder = Path(output).expanduser()
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"output {folder} is a file, not a folder")
-    found = [path for path in folder.glob("*") if not path.name.endswith(files.PARTIAL)]
+    found = [path for path in folder.glob("*") if not path.name.endswith((files.PARTIAL, _LOCK))]
     if not found or (resume and (folder / CHECKPOINT).is_file()):
         return
     if resume and found == [folder / CONFIG] and is_resolved(found[0]):
@@ -31,20 +35,29 @@ def require_free(output: str | None, resume: bool = False) -> None:
     raise ValueError(f"{folder} is not empty; choose another output{advice}")
 
 
-def claim(output: str | None, name: str) -> Path:
-    """Make the folder: `output`, or the first of runs/name, runs/name-2, ... that is new."""
-    if output is not None:
-        folder = Path(output).expanduser()
-        folder.mkdir(parents=True, exist_ok=True)
-        return folder
+@contextmanager
+def claimed(output: str | None, name: str, resume: bool = False) -> Iterator[Path]:
+    """Make and hold `output`, or the first of runs/name, runs/name-2, ... that is new.
+
+    The operating system holds the lock, so it ends with the process, also after a crash.
+    """
+    folder = _new_folder(name) if output is None else Path(output).expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = FileLock(folder / _LOCK).acquire(blocking=False)
+    except Timeout:
+        raise ValueError(f"another run is using {folder}; choose another output") from None
+    with lock:
+        require_free(output, resume)  # Another run may have filled it since the first check.
+        yield folder
+
+
+def _new_folder(name: str) -> Path:
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
-        folder = Path("runs", name if number == 1 else f"{name}-{number}")
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue
-        break
+        with suppress(FileExistsError):
+            (folder := Path("runs", name if number == 1 else f"{name}-{number}")).mkdir()
+            break
     return folder
 
 

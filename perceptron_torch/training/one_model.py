@@ -1,6 +1,7 @@
 """Training one model on one dataset, in memory: the code that `train` and `compare` share."""
 
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from perceptron_torch.data.splitting import Split
 from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels import Rule, Weights
 from perceptron_torch.layers import Layer, Perceptron
 from perceptron_torch.learning.calibration import Evidence
 from perceptron_torch.learning.orders import Orders
@@ -46,13 +48,13 @@ class TrainedModel:
         return self.history[-1]["seconds"]
 
     def judge(self, split: Split) -> tuple[Quality, Tensor]:
-        """The quality on a split, and each row's predicted class index."""
-        model, predicted, done = self.model, torch.empty(len(split), dtype=torch.int64), 0
-        tally = Tally(len(model.classes))
+        """The quality on a split, and each row's prediction in the form of `split.y`."""
+        model, predicted, done = self.model, torch.empty_like(split.y), 0
+        tally = Tally(len(model.classes), model.preprocessing.is_multi_label)
         for scores in model.score_slabs(split.slabs(model.layer.out_features), self.device):
             part = slice(done, done := done + len(scores))
             tally.update(scores, split.y[part], model.temperature)
-            predicted[part] = class_indices(scores)
+            predicted[part] = scores > 0 if tally.is_multi_label else class_indices(scores)
         return tally.compute(), predicted
 
 
@@ -99,6 +101,14 @@ class ModelJob:
 
     def training_batches(self, device: torch.device) -> Batches:
         return Batches.of(self.dataset.train, len(self.classes.values), device)
+
+    def rule_from_start(self, epochs: int) -> tuple[Weights, Rule, Iterator[Batch]]:
+        """What `replay` needs to repeat this job's training by the rule, on the CPU."""
+        learner = self.new_rule_learner(torch.device("cpu"))
+        (batch,) = map(learner.present, self.training_batches(torch.device("cpu")))
+        learner.survey([batch])
+        visits = (self.orders.arrange(learner.weighted(batch), epoch) for epoch in range(epochs))
+        return learner.weights, learner.rule(), visits
 
     def new_rule_learner(self, device: torch.device) -> RuleLearner:
         """One like the module's, as it is before training."""

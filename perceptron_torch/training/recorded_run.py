@@ -1,15 +1,17 @@
 """The train command's run: from settings to a folder of results."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset, load_dataset
-from perceptron_torch.learning.replay import Visit, replay
+from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.metrics import Quality
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
@@ -18,7 +20,7 @@ from perceptron_torch.training.callbacks import AtomicCheckpointIO, EpochBar, Ru
 from perceptron_torch.training.one_model import ModelJob, TrainedModel
 from perceptron_torch.training.resuming import EarlierRun, identity_of
 from perceptron_torch.training.settings import RunSettings
-from perceptron_torch.training.trainers import make_trainer
+from perceptron_torch.training.trainers import choose_device, make_trainer
 
 
 @dataclass
@@ -32,21 +34,17 @@ class RecordedRun:
     def dataset(self) -> Dataset:
         return self.job.dataset
 
-    def visits(self, only_updates: bool = False, as_raw: bool = False) -> Iterator[Visit]:
-        """The rule's training again, a row at a time."""
-        job, cpu = self.job, torch.device("cpu")
-        (batch,) = job.training_batches(cpu)
-        learner, epochs = job.new_rule_learner(cpu), len(self.trained.history)
-        return replay(learner, batch, job.orders, epochs, only_updates, as_raw)
-
 
 def train(
     settings: RunSettings,
     name: str,
     config_for: Callable[[RunSettings, Path], str],
-    say: Callable[[str], None],
+    until_done: ExitStack,
 ) -> RecordedRun | None:
-    """Returns `None` on all ranks but the first, which alone writes files."""
+    """Returns `None` on all ranks but the first, which alone writes files.
+
+    No other run can use the folder before `until_done` closes.
+    """
     if getattr(rank_zero_only, "rank", 0) == 0:  # The other ranks would find the first one's files.
         folder.require_free(settings.output, settings.resume)
     checkpoint = Path(settings.output or "").expanduser() / folder.CHECKPOINT
@@ -71,16 +69,20 @@ def train(
 
     home = Path()
     if trainer.is_global_zero:
-        home = folder.claim(settings.output, name)
+        home = until_done.enter_context(folder.claimed(settings.output, name, settings.resume))
+        if not earlier and (home / folder.CHECKPOINT).exists():
+            raise ValueError(f"another run has used {home} since this one started")
         folder.write_config(home, config_for(settings, home))
         saver.checkpoint, saver.log_file = home / folder.CHECKPOINT, home / "epochs.csv"
         if settings.trainer.get("logger") is True and not settings.trainer.get("default_root_dir"):
             logger_type: Any = type(trainer.logger)  # Lightning's choice, in the run's folder.
             trainer.logger = logger_type(save_dir=home)
-        say("\n  ".join(dataset.summary))
+        print("\n  ".join(dataset.summary))
         devices = f"{trainer.world_size} × " if trainer.world_size > 1 else ""
         verb = "Resuming" if earlier else "Training"
-        say(f"{verb} {settings.model.kind} on {devices}{trainer.strategy.root_device.type}")
+        device = trainer.strategy.root_device.type
+        reason = choose_device(dataset, settings.model, settings.trainer).reason
+        print(f"{verb} {settings.model.kind} on {devices}{device}, {reason}", flush=True)
 
     try:
         trained = job.run(checkpoint if earlier else None)
@@ -103,7 +105,7 @@ def _require_replayable(settings: RunSettings, job: ModelJob, is_version_1: bool
 
 
 def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
-    dataset, labels = job.dataset, job.classes.values
+    dataset = job.dataset
     trained.model.save(home / FILE_NAME)
     files.write_records(home / "epochs.csv", trained.history)
     quality: dict[str, Quality] = {}
@@ -114,8 +116,8 @@ def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
         for figure in quality["train"].figures():
             metrics[f"{name}_{figure}"] = getattr(quality.get(name), figure, None)
         if len(split) and name == "test":
-            table = zip(*(t.tolist() for t in (split.source_rows, split.y, predicted)), strict=True)
-            lines = ((row, labels[true], labels[guess]) for row, true, guess in table)
+            labels = (_as_text(y, dataset.preprocessing) for y in (split.y, predicted))
+            lines = zip(split.source_rows.tolist(), *labels, strict=True)
             files.write_csv(home / "test_predictions.csv", [("row", "label", "prediction"), *lines])
     metrics |= {
         "epochs": len(trained.history),
@@ -130,3 +132,10 @@ def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
     }
     files.write_json(home / "metrics.json", metrics)
     return RecordedRun(home, job, trained, quality)
+
+
+def _as_text(y: Tensor, about: Preprocessing) -> list[str]:
+    labels = np.array(about.classes.values, object)
+    if about.is_multi_label:
+        return [(about.label_separator or ",").join(labels[row]) for row in y.numpy()]
+    return labels[y.numpy()].tolist()

@@ -5,8 +5,10 @@ import os
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from lightning import Callback, Trainer
 from lightning.pytorch.plugins import CheckpointIO
@@ -16,6 +18,38 @@ from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
 from perceptron_torch.learning.settings import require_count
 from perceptron_torch.training.settings import TRAINER_DEFAULTS, ModelSettings
+
+# Both are estimates from counting kernel launches; neither has been measured on a GPU. With fewer
+# weights, launching a block of rows costs more than the CPU takes for it. With fewer products in
+# an epoch, the CPU has finished before the GPU has started up.
+_FEWEST_WEIGHTS_FOR_GPU, _FEWEST_PRODUCTS_FOR_GPU = 100_000, 2e10
+
+
+class DeviceChoice(NamedTuple):
+    accelerator: Any
+    reason: str
+
+
+def choose_device(dataset: Dataset, model: ModelSettings, options: dict[str, Any]) -> DeviceChoice:
+    """What the user named, or else the device that should be faster for this much work."""
+    if options.get("accelerator") not in (None, "auto"):
+        return DeviceChoice(options["accelerator"], "as asked")
+    if not torch.cuda.is_available():
+        return DeviceChoice("cpu", "as there is no CUDA device")
+    names_devices = options.get("devices") not in (None, "auto", 1, "1")
+    if names_devices or TorchElasticEnvironment.detect() or model.backend in ("torch", "triton"):
+        return DeviceChoice("cuda", "for the devices or the back end asked for")
+    if dataset.train.x.is_sparse_csr:
+        return DeviceChoice("cpu", "as the rows are sparse; trainer.accelerator overrides that")
+    about = dataset.preprocessing
+    hidden = np.ravel(model.hidden_sizes).tolist() if model.kind == "mlp" else []
+    weights = sum(n * m for n, m in pairwise([about.features, *hidden, about.units]))
+    rows = len(dataset.train)
+    is_large = weights >= _FEWEST_WEIGHTS_FOR_GPU and rows * weights >= _FEWEST_PRODUCTS_FOR_GPU
+    reason = f"likely the faster for {rows:,} rows and {weights:,} weights"
+    return DeviceChoice(
+        "cuda" if is_large else "cpu", f"{reason}; trainer.accelerator overrides that"
+    )
 
 
 @contextmanager
@@ -55,10 +89,7 @@ def make_trainer(
         require_count("trainer.max_epochs", options["max_epochs"])
     if len(dataset.validation) == 0:
         options["limit_val_batches"] = 0
-    if options.get("accelerator", "auto") == "auto":
-        # Sparse rows run through the CPU kernel anyway.
-        wants_cpu = settings.kind == "perceptron" and dataset.train.x.is_sparse_csr
-        options["accelerator"] = "cuda" if torch.cuda.is_available() and not wants_cpu else "cpu"
+    options["accelerator"] = choose_device(dataset, settings, options).accelerator
     if options.get("devices", "auto") == "auto":
         # One, since several change the rule's sequence; unless torchrun has started several.
         options["devices"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))

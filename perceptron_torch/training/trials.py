@@ -45,7 +45,7 @@ class CompareSettings:
         data: As in a training config.
         contenders: By default those of the shipped compare.yaml.
         seeds: Each gives one split, shared by all contenders.
-        devices: Any of auto, cpu, cuda and cuda:N.
+        devices: Any of cpu, cuda and cuda:N. auto is the CPU and, if there is one, the GPU.
         common_accuracy: The validation accuracy to time. By default one that all contenders
             with a learning rate reach.
         folds: Cross-validate with this many folds, dealt out by the first seed, in place of one
@@ -99,9 +99,11 @@ class TrialPlan:
         contenders = settings.contenders
         if contenders is None:
             contenders = CompareSettings.from_config(SHIPPED / "compare.yaml").contenders
-        automatic = "cuda" if torch.cuda.is_available() else "cpu"
+        present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
         self.settings, self.contenders = settings, contenders or []
-        self.devices = [automatic if device == "auto" else device for device in settings.devices]
+        self.devices = [
+            d for name in settings.devices for d in (present if name == "auto" else [name])
+        ]
         names = [contender.name for contender in self.contenders]
         lists: dict[str, list[Any]] = {
             "contenders": names,
@@ -166,10 +168,12 @@ def _run_trial(trial: Trial, contender: Contender, dataset: Dataset, is_first: b
     if not candidates:
         raise ValueError(failure)
     judged_on = dataset.validation if len(dataset.validation) else dataset.train
-    accuracies = [candidate.judge(judged_on)[0].accuracy for candidate in candidates]
-    best = candidates[accuracies.index(max(accuracies))]
+    judged = [(candidate.judge(judged_on)[0], candidate) for candidate in candidates]
+    validated, best = max(
+        judged, key=lambda pair: pair[0].micro_average_precision or pair[0].accuracy
+    )
     if len(dataset.validation):
-        best.history[-1].setdefault("validation_accuracy", max(accuracies))
+        best.history[-1].setdefault("validation_accuracy", validated.accuracy)
 
     quality = best.judge(dataset.test)[0]
     trial.history, trial.example = best.history, (best, quality) if is_first else None
