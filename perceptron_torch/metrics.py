@@ -8,73 +8,47 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torchmetrics as tm
 from torch import Tensor
 from torch.nn.functional import binary_cross_entropy_with_logits, cross_entropy
-from torchmetrics import (
-    Accuracy,
-    CatMetric,
-    F1Score,
-    MeanMetric,
-    MetricCollection,
-    Precision,
-    Recall,
-)
-from torchmetrics.classification import (
-    MulticlassConfusionMatrix,
-    MulticlassStatScores,
-    MultilabelStatScores,
-)
+from torchmetrics import classification
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
 from perceptron_torch.functional import class_indices
 
 MAX_CONFUSION_CLASSES = 4096  # Beyond this a square matrix outgrows the model.
 TOP_CLASSES = 5
-_CLASS_FIGURES = (
-    "accuracy",
-    "baseline_accuracy",
-    "balanced_accuracy",
-    "macro_f1",
-    "log_loss",
-    "roc_auc",
-    "top5_accuracy",
-)
-_LABEL_FIGURES = (
-    "micro_f1",
-    "macro_f1",
-    "micro_average_precision",
-    "macro_average_precision",
-    "accuracy",
-    "baseline_accuracy",
-    "log_loss",
-)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Quality:
     """The figures for some rows. A figure is `None` where it does not apply.
 
     With several labels a row, accuracy and log loss are means over each row's every label.
     """
 
-    is_multi_label: bool
-    accuracy: float
-    baseline_accuracy: float  # Of always giving these rows' most frequent answer.
-    balanced_accuracy: float  # The mean recall of the classes that have rows.
-    macro_f1: float
-    class_figures: dict[str, Tensor] = field(repr=False)  # precision, recall, f1 and rows
-    confusion: Tensor | None = None  # [true class, predicted class]
-    log_loss: float | None = None
-    roc_auc: float | None = None
-    top5_accuracy: float | None = None
-    micro_f1: float | None = None
+    micro_f1: float | None = None  # These three are for several labels a row.
     micro_average_precision: float | None = None
     macro_average_precision: float | None = None  # Over the labels that have rows.
+    accuracy: float
+    baseline_accuracy: float  # Of always giving these rows' most frequent answer.
+    balanced_accuracy: float | None  # The mean recall of the classes that have rows.
+    macro_f1: float
+    log_loss: float | None
+    roc_auc: float | None = None
+    top5_accuracy: float | None
+    confusion: Tensor | None  # [true class, predicted class]
+    class_figures: dict[str, Tensor] = field(repr=False)  # precision, recall, f1 and rows
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self.micro_f1 is not None
 
     def figures(self) -> dict[str, float | None]:
-        """Those for this kind of task, with the one that ranks models first."""
-        names = _LABEL_FIGURES if self.is_multi_label else _CLASS_FIGURES
-        return {name: getattr(self, name) for name in names}
+        """The single numbers, led by micro F1 or else by accuracy."""
+        names = [name for name in vars(self) if name not in ("confusion", "class_figures")]
+        first = 0 if self.is_multi_label else names.index("accuracy")
+        return {name: getattr(self, name) for name in names[first:]}
 
     def per_class(self, classes: list[Any]) -> list[dict[str, Any]]:
         columns = {"class": classes} | {k: v.tolist() for k, v in self.class_figures.items()}
@@ -117,12 +91,10 @@ class Tally:
         self._keeps_scores = not is_brief and (is_multi_label or classes == 2)
         self._has_top = classes > TOP_CLASSES and not is_multi_label
         sync: dict[str, Any] = {"sync_on_compute": across_ranks, "dist_sync_fn": _from_all_ranks}
-        self._decisions = _decision_metrics(
-            classes, is_multi_label, sync | {"validate_args": False}
-        )
+        self._decisions = _decision_metrics(classes, is_multi_label, validate_args=False, **sync)
         sync["nan_strategy"] = "disable"
-        self._top, self._loss = (MeanMetric(**sync).set_dtype(torch.float64) for _ in range(2))
-        self._scores, self._true = CatMetric(**sync), CatMetric(**sync)
+        self._top, self._loss = (tm.MeanMetric(**sync).set_dtype(torch.float64) for _ in range(2))
+        self._scores, self._true = tm.CatMetric(**sync), tm.CatMetric(**sync)
 
     def update(
         self,
@@ -149,29 +121,25 @@ class Tally:
             self._true.update(true.flatten())
         if temperature is not None:
             logits = scores.cpu().double() / temperature
+            loss: Any = cross_entropy
             if self.is_multi_label or logits.shape[1] == 1:
-                targets = true.view_as(logits).double()
-                self._loss.update(
-                    binary_cross_entropy_with_logits(logits, targets, reduction="none")
-                )
-            else:
-                self._loss.update(cross_entropy(logits, true, reduction="none"))
+                true, loss = true.view_as(logits).double(), binary_cross_entropy_with_logits
+            self._loss.update(loss(logits, true, reduction="none"))
 
     def compute(self) -> Quality:
         found = self._decisions.compute()
         counts = found["counts"]  # A row for each class: tp, fp, tn, fn and tp + fn.
         rows, total = counts[:, 4].long(), max(1, int(counts[0, :4].sum()))
-        most_frequent = (
-            rows.maximum(total - rows).double().mean() if self.is_multi_label else rows.max()
-        )
+        # Each label has its own most frequent answer.
+        most = rows.maximum(total - rows).double().mean() if self.is_multi_label else rows.max()
+        mean_recall = float(found["recall"][rows > 0].mean())
+        by_class = {name: found[name] for name in ("precision", "recall", "f1")}
         quality = Quality(
-            self.is_multi_label,
             accuracy=float(found["accuracy"]),
-            baseline_accuracy=float(most_frequent) / total,
-            balanced_accuracy=float(found["recall"][rows > 0].mean()),
+            baseline_accuracy=float(most) / total,
+            balanced_accuracy=None if self.is_multi_label else mean_recall,
             macro_f1=float(found["macro_f1"]),
-            class_figures={name: found[name] for name in ("precision", "recall", "f1")}
-            | {"rows": rows},
+            class_figures=by_class | {"rows": rows},
             confusion=found.get("confusion"),
             log_loss=float(self._loss.compute()) if self._loss.update_called else None,
             top5_accuracy=float(self._top.compute()) if self._has_top else None,
@@ -204,47 +172,43 @@ def is_among_top(scores: Tensor, labels: Tensor, count: int = TOP_CLASSES) -> Te
     return ((scores > own) | ((scores == own) & is_earlier)).sum(dim=1) < count
 
 
-def _decision_metrics(
-    classes: int, is_multi_label: bool, options: dict[str, Any]
-) -> MetricCollection:
+def _decision_metrics(classes: int, is_multi_label: bool, **options: Any) -> tm.MetricCollection:
     """The figures that need only predicted labels. The first counts for its whole group."""
     kind = "multilabel" if is_multi_label else "multiclass"
     task: dict[str, Any] = {"task": kind, "num_classes": classes, "num_labels": classes, **options}
-    counter = MultilabelStatScores if is_multi_label else _ClassCounts
+    counter = classification.MultilabelStatScores if is_multi_label else _ClassCounts
     metrics: dict[str, Any] = {
         "counts": counter(classes, average="none", **options),
-        "precision": Precision(average="none", **task),
-        "recall": Recall(average="none", **task),
-        "f1": F1Score(average="none", **task),
-        "macro_f1": F1Score(average="macro", **task),
-        "micro_f1": F1Score(average="micro", **task),
-        "accuracy": Accuracy(average="micro", **task),
+        "precision": tm.Precision(average="none", **task),
+        "recall": tm.Recall(average="none", **task),
+        "f1": tm.F1Score(average="none", **task),
+        "macro_f1": tm.F1Score(average="macro", **task),
+        "micro_f1": tm.F1Score(average="micro", **task),
+        "accuracy": tm.Accuracy(average="micro", **task),
     }
     groups = [list(metrics)]
     if not is_multi_label and classes <= MAX_CONFUSION_CLASSES:
         metrics["confusion"] = _Confusion(classes, **options)
         groups.append(["confusion"])
     metrics["counts"].set_dtype(torch.float64)  # Otherwise the figures are rounded to float32.
-    return MetricCollection(metrics, compute_groups=groups)
+    return tm.MetricCollection(metrics, compute_groups=groups)
 
 
 # torchmetrics' own updates allocate classes² numbers for each batch, and in deterministic mode
 # that many for each row. These two fill the same states without.
 
 
-class _ClassCounts(MulticlassStatScores):
+class _ClassCounts(classification.MulticlassStatScores):
     def update(self, preds: Tensor, target: Tensor) -> None:
         hits, predicted, rows = (
             labels.bincount(minlength=self.num_classes or 0)
             for labels in (target[preds == target], preds, target)
         )
-        self.tp += hits
-        self.fp += predicted - hits
-        self.fn += rows - hits
-        self.tn += len(target) - predicted - rows + hits
+        tn = len(target) - predicted - rows + hits
+        self._update_state(tp=hits, fp=predicted - hits, tn=tn, fn=rows - hits)
 
 
-class _Confusion(MulticlassConfusionMatrix):
+class _Confusion(classification.MulticlassConfusionMatrix):
     def update(self, preds: Tensor, target: Tensor) -> None:
         self.confmat.index_put_((target, preds), torch.ones_like(target), accumulate=True)
 

@@ -136,7 +136,10 @@ def _rule_visit(weights: Weights, rule: Rule, visit: Batch, epoch: int) -> Visit
     row, standardizer = visit.gathered(), rule.standardizer
     x = row.x.to_dense().to(weights.weight.dtype)
     x = standardizer.apply(x) if standardizer else x
-    scores, signs = kernels.scores(x, *weights.last())[0], row.signs(len(weights.weight))[0]
+    scores, signs = (
+        kernels.scores(x, weights.weight, weights.bias)[0],
+        row.signs(len(weights.weight))[0],
+    )
     errors_of = reference.joint_errors if rule.is_joint_for(row) else reference.independent_errors
     update = rule.lr * errors_of(scores, signs, rule.margin).to(scores.dtype)
     update *= 1 if row.row_weights is None else row.row_weights[0]
@@ -152,7 +155,7 @@ def _descend(weights: Weights, lr: float, epochs: Iterable[Batch]) -> Iterator[V
         for visit in (batch.part(slice(place, place + 1)) for place in range(len(batch))):
             row = visit.gathered()
             x, signs = row.x.to_dense().to(weights.weight.dtype), row.signs(len(weights.weight))[0]
-            scores = kernels.scores(x, *weights.last())[0]
+            scores = kernels.scores(x, weights.weight, weights.bias)[0]
             output = bipolar_sigmoid(scores)
             slope = 0.5 * (output + 1) * (1 - output)
             update = 2 * lr * (signs - output) * slope

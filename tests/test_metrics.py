@@ -38,6 +38,7 @@ def test_the_figures_for_several_labels_equal_scikit_learns():
         tally.update(scores[part], y[part], temperature=80.0)
     assert tally.compute().figures() == pytest.approx(
         {
+            **dict.fromkeys(["balanced_accuracy", "roc_auc", "top5_accuracy"]),
             "micro_f1": metrics.f1_score(y, scores > 0, average="micro"),
             "macro_f1": metrics.f1_score(y, scores > 0, average="macro"),
             "micro_average_precision": metrics.average_precision_score(y, scores, average="micro"),

@@ -98,7 +98,7 @@ def animate_updates(
         if number:
             visit = updates[number - 1]
             decision_regions(units[number - 1], x, y, ax=ax, label="before", **looks)
-            ax.scatter(*x[visit.row].tolist(), s=160, facecolors="none", edgecolors="black")
+            ax.scatter(x[visit.row, 0], x[visit.row, 1], 160, facecolors="none", edgecolors="black")
             title = f"update {number}, in epoch {visit.epoch}, for the ringed row"
         return [ax.set_title(title, size=10, fontfamily=style.fonts())]
 

@@ -74,11 +74,14 @@ def _remarks(run: RecordedRun, split: str) -> Iterator[str]:
     # Accuracy alone would condemn a model that gives it up for a rare class, or only ranks well.
     has_learned = (
         quality.accuracy > quality.baseline_accuracy
-        or (settings.class_weight is not None and quality.balanced_accuracy > 1 / len(labels))
+        or (
+            settings.class_weight is not None and (quality.balanced_accuracy or 0) > 1 / len(labels)
+        )
         or (quality.roc_auc or 0) > _USEFUL_AUC
     )
     if not has_learned and quality.baseline_accuracy < 1:
-        yield f"Warning: on the {split} rows, this model is no better than the baseline."
+        baseline = "always predicting the most frequent class"
+        yield f"Warning: on the {split} rows, this model is no better than {baseline}."
 
 
 def of_evaluation(quality: Quality, count: int, classes: list[str]) -> str:
