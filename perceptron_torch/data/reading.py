@@ -1,7 +1,8 @@
 """A later file or frame, read by the schema that was fitted in training."""
 
-from collections.abc import Iterator
-from functools import cached_property, reduce
+from collections.abc import Iterable, Iterator
+from functools import reduce
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class Reading:
         self.about, self.source, self._matcher = about, source, Matcher(about, label)
         self._request = Request(format or Format(), label, about.missing, self._matcher)
         self._places: Places | None = None
+        self._proofs: list[tuple[str, Column]] | None = None
         self._notes: list[str] = []
         self._has_values: dict[str, bool] = {}  # For each column, in any batch so far.
 
@@ -122,23 +124,22 @@ class Reading:
 
     def _decimal(self, table: Table, position: int, column: Column) -> str:
         """Other rows can make a cell such as 1.234 readable, but never change its value."""
+        if self._proofs is None:  # Earlier batches had no marks. Later ones are read if needed.
+            self._proofs = list(islice(self._proofs_in(chain([table], self)), 1))
         familiar = column.familiar_marks(table.delimiter)
-        if self._proof is None:
+        if not self._proofs:
             numbers.require_clear(table, position, set(numbers.MARKS) - familiar)
             return column.decimal
-        mark, proving_column = self._proof
+        mark, proving_column = self._proofs[0]
         if mark in (proving_column.decimal, column.decimal):
             return column.decimal
         numbers.require_clear(table, position, familiar)
         return mark
 
-    @cached_property
-    def _proof(self) -> tuple[str, Column] | None:
-        """The first decimal mark that a cell of the file proves, and that cell's column."""
-        for table in self:
-            assert isinstance(table, Table)
+    def _proofs_in(self, tables: Iterable[Any]) -> Iterator[tuple[str, Column]]:
+        """Each decimal mark that a cell proves, and that cell's column."""
+        for table in tables:
             places = zip(self._matcher.features, self._places_in(table).features, strict=True)
             for column, at in places:
                 if column.role == NUMBER and (mark := numbers.proven_mark(table.columns[at])):
-                    return mark, column
-        return None
+                    yield mark, column

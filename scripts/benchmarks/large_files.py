@@ -1,9 +1,11 @@
 """Reading a large CSV file, and training from a memory-mapped one."""
 
+import io
 import json
 import subprocess
 import sys
 import time
+from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,8 +16,11 @@ import pyarrow as pa
 import pyarrow.csv as arrow_csv
 
 from benchmarks.measuring import Bench, Rows, Seconds, Workload, megabytes, times
+from perceptron_torch import Perceptron, load
+from perceptron_torch.cli import main
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.saved.model import Model
 
 _MEMORY_OF_READING = """
 import sys
@@ -25,13 +30,46 @@ print(round(added_megabytes(lambda: load_dataset(DataSettings(source=sys.argv[1]
 """
 
 
+def _write_numbers(path: str, rows: int, bench: Bench) -> int:
+    x, y, _, _ = Workload(rows, 50, 3, 1, dtype="float64").make(bench.scale)
+    columns = {f"x{place}": column for place, column in enumerate(x.round(6).T)}
+    arrow_csv.write_csv(pa.table(columns | {"label": y}), path)
+    return len(x)
+
+
 def csv(bench: Bench) -> Rows:
+    yield from _reading(bench)
+    yield from _predicting(bench)
+
+
+def _predicting(bench: Bench) -> Rows:
+    with TemporaryDirectory() as folder:
+        path, saved = f"{folder}/rows.csv", f"{folder}/model.safetensors"
+        count = _write_numbers(path, 300_000, bench)
+        dataset = load_dataset(DataSettings(source=path))
+        model = Model(
+            Perceptron.from_class_means(dataset.train.x, dataset.train.y), dataset.preprocessing
+        )
+        model.save(saved)
+        line = ["predict", "--model", saved, "--data", path, "--output", f"{folder}/out.csv"]
+        ways = {
+            "`load(...).predict`": lambda: load(saved).predict(path),
+            "the command, with its scores written": partial(main, line),
+        }
+        for name, predict in ways.items():
+            with redirect_stdout(io.StringIO()):
+                we, they = bench.time(predict, partial(pd.read_csv, path))
+            yield (
+                f"a saved model on a CSV file of {count:,} rows and 50 features",
+                {"way": name, "predict": we, "`pandas.read_csv`": they, "speed": times(they, we)},
+            )
+
+
+def _reading(bench: Bench) -> Rows:
     for rows in 100_000, 1_000_000:
-        x, y, _, _ = Workload(rows, 50, 3, 1, dtype="float64").make(bench.scale)
         with TemporaryDirectory() as folder:
             path = f"{folder}/rows.csv"
-            columns = {f"x{place}": column for place, column in enumerate(x.round(6).T)}
-            arrow_csv.write_csv(pa.table(columns | {"label": y}), path)
+            count = _write_numbers(path, rows, bench)
             we, they = bench.time(
                 partial(load_dataset, DataSettings(source=path)), partial(pd.read_csv, path)
             )
@@ -42,7 +80,7 @@ def csv(bench: Bench) -> Rows:
         yield (
             f"a CSV file of 50 features, beside pandas {pd.__version__}",
             {
-                "rows": f"{len(x):,}",
+                "rows": f"{count:,}",
                 "read and prepare": we,
                 "`pandas.read_csv`": they,
                 "ours over theirs": times(we, they),

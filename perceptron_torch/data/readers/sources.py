@@ -3,6 +3,7 @@
 import errno
 import zlib
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -43,9 +44,10 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
             yield from _READERS[path.suffix.lower()](path, request)
         elif path.suffix.lower() in (".xls", ".ods", ".zip", ".json", ".jsonl", ".pt", ".pkl"):
             raise ValueError(f"{path}: {path.suffix} files are not read; save it as .csv or .xlsx")
+        elif svmlight.recognises(path, request):
+            yield from svmlight.read(path, request)
         else:
-            reader = svmlight if svmlight.recognises(path, request) else delimited
-            yield from reader.read(path, request)
+            yield from _read_ahead(delimited.read(path, request))
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {request.format.encoding or 'UTF-8'} text; save it as CSV UTF-8, or "
@@ -55,6 +57,15 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
         if isinstance(error, KeyError | IndexError | MemoryError):
             raise
         raise ValueError(f"{path} cannot be read: {error}") from error
+
+
+def _read_ahead(tables: Iterator[Table]) -> Iterator[Table]:
+    """Another core splits the next block into cells while the caller converts this one's."""
+    with ThreadPoolExecutor(1) as pool:
+        coming = pool.submit(next, tables, None)
+        while (table := coming.result()) is not None:
+            coming = pool.submit(next, tables, None)
+            yield table
 
 
 def _built_in(name: str) -> Raw:
