@@ -33,7 +33,10 @@ def test_the_figures_equal_scikit_learns(classes):
 def test_the_figures_for_several_labels_equal_scikit_learns():
     y = torch.rand(300, 7) < torch.linspace(0.05, 0.7, 7)
     scores = 100 * (torch.randn(300, 7) + 2 * y - 1).round(decimals=1)  # Large, with ties.
-    tally, shares = Tally(7, is_multi_label=True), probabilities(scores, 80.0, is_multi_label=True)
+    tally, shares = (
+        Tally(7, is_multi_label=True),
+        probabilities(scores.double(), 80.0, is_multi_label=True),
+    )
     for part in torch.arange(300).split(299):
         tally.update(scores[part], y[part], temperature=80.0)
     assert tally.compute().figures() == pytest.approx(
@@ -46,8 +49,7 @@ def test_the_figures_for_several_labels_equal_scikit_learns():
             "accuracy": 1 - metrics.hamming_loss(y, scores > 0),
             "baseline_accuracy": float((y == y.int().mode(dim=0).values).double().mean()),
             "log_loss": metrics.log_loss(y.flatten(), shares.flatten()),
-        },
-        rel=1e-5,
+        }
     )
 
 

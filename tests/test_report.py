@@ -12,6 +12,7 @@ import torch
 from birds import birds
 from sklearn.datasets import make_moons
 from sklearn.kernel_approximation import Nystroem
+from sklearn.metrics import f1_score
 from sklearn.pipeline import make_pipeline
 
 from perceptron_torch import (
@@ -65,6 +66,29 @@ def test_compare_repeats_itself_and_outlives_a_failure(cli):
         runs[4]["test_accuracy"]
         == json.loads(Path("run/metrics.json").read_text())["test_accuracy"]
     )
+
+
+def test_reports_for_several_labels_a_row(cli):
+    x = np.random.default_rng(0).normal(size=(300, 2))
+    y, labels = x @ [[1, 0, -1], [0, 1, -1]] > 0.3, np.array(["a", "b", "c"])
+    cells = [";".join(labels[row]) for row in y]
+    pd.DataFrame({"u": x[:, 0], "v": x[:, 1], "tags": cells}).to_csv("in.csv", index=False)
+    data = "--data.source in.csv --data.label_separator ';' --data.validation_fraction 0"
+    assert "test       micro F1" in cli(f"train {data} --output run")
+    written = pd.read_csv("run/test_predictions.csv", keep_default_na=False)
+    true, predicted = (written[name].str.get_dummies(";") for name in ("label", "prediction"))
+    assert (true == y[written.row]).all(axis=None)
+    figures = json.loads(Path("run/metrics.json").read_text())
+    assert figures["test_micro_f1"] == pytest.approx(f1_score(true, predicted, average="micro"))
+    assert figures["test_micro_f1"] > 0.9
+    strongest = pd.read_csv("run/weights.csv").groupby("class").nth(1)
+    assert strongest.feature.tolist()[:2] == ["u", "v"] and len(strongest) == len(labels)
+    assert "300 rows: micro F1" in cli("evaluate --model run --data in.csv")
+
+    assert "test micro F1" in cli(f"compare {data} --contenders '[{{name: a}}]' --output out")
+    assert pd.read_csv("out/results.csv").test_micro_average_precision[0] > 0.95
+    page = Path("out/report.html").read_text()
+    assert "micro AP" in page and "Strongest features" in page and "Confusion" not in page
 
 
 def test_the_shipped_comparison_runs():

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from lightning.pytorch.utilities import rank_zero_only
-from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset, load_dataset
-from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.metrics import Quality
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
@@ -116,7 +113,7 @@ def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
         for figure in quality["train"].figures():
             metrics[f"{name}_{figure}"] = getattr(quality.get(name), figure, None)
         if len(split) and name == "test":
-            labels = (_as_text(y, dataset.preprocessing) for y in (split.y, predicted))
+            labels = map(dataset.preprocessing.spelled, (split.y, predicted))
             lines = zip(split.source_rows.tolist(), *labels, strict=True)
             files.write_csv(home / "test_predictions.csv", [("row", "label", "prediction"), *lines])
     metrics |= {
@@ -132,10 +129,3 @@ def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
     }
     files.write_json(home / "metrics.json", metrics)
     return RecordedRun(home, job, trained, quality)
-
-
-def _as_text(y: Tensor, about: Preprocessing) -> list[str]:
-    labels = np.array(about.classes.values, object)
-    if about.is_multi_label:
-        return [(about.label_separator or ",").join(labels[row]) for row in y.numpy()]
-    return labels[y.numpy()].tolist()
