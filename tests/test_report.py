@@ -76,7 +76,9 @@ def test_reports_for_several_labels_a_row(cli):
     data = "--data.source in.csv --data.label_separator ';' --data.validation_fraction 0"
     assert "test       micro F1" in cli(f"train {data} --output run")
     written = pd.read_csv("run/test_predictions.csv", keep_default_na=False)
-    true, predicted = (written[name].str.get_dummies(";") for name in ("label", "prediction"))
+    true, predicted = (
+        written[name].str.get_dummies(";")[labels] for name in ("label", "prediction")
+    )
     assert (true == y[written.row]).all(axis=None)
     figures = json.loads(Path("run/metrics.json").read_text())
     assert figures["test_micro_f1"] == pytest.approx(f1_score(true, predicted, average="micro"))
