@@ -58,19 +58,14 @@ class Source:
             self._roles, is_certain = chosen_roles(raw, settings)
         elif settings.drop or settings.text:
             raise ValueError(f"data.drop and data.text are for tables; {raw.source} is an array")
+        elif raw.labels:
+            separator = separator or raw.labels.delimiter
         self._known = {role: self._columns(role) for role in (LABEL, GROUP, WEIGHT)}
         label, group, weight = self._known.values()
         if label is None:
             raise ValueError(f"{raw.source} has no labels; set data.label to their array or file")
-        if separator and len(label.columns) > 1:
-            raise ValueError("data.label_separator is for one column of labels, not for several")
-        separator = separator or (label.delimiter if isinstance(raw, Matrix) else None)
-        self.classes = labels.fit_classes(
-            label, separator, settings, is_certain or self._is_earlier
-        )
-        self._about = Preprocessing.of_labels(self.classes, settings.missing)
-        self._about.is_multi_label = bool(separator) or len(label.columns) > 1
-        self._about.label_separator = separator or None
+        self._about = labels.fit_labels(label, separator, settings, is_certain or self._is_earlier)
+        self.classes = self._about.classes
         self.y = labels.encode_labels(label, self._about)
         self.groups = labels.read_groups(group, settings.missing) if group else None
         self.weights = labels.read_weights(weight, settings) if weight else None

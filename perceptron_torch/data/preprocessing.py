@@ -1,6 +1,5 @@
 """Everything learned from the training rows that later files need: saved with the model."""
 
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -22,9 +21,9 @@ Features = Matrix | list[Any]
 @dataclass
 class Preprocessing:
     classes: Categories
-    scaling: Scaling
-    fill: Tensor  # What stands in for each feature's missing value.
     missing: list[str]
+    scaling: Scaling = field(default_factory=lambda: Scaling.none(0))
+    fill: Tensor = field(default_factory=torch.Tensor)  # Stands in for a feature's missing value.
     columns: list[Column] = field(default_factory=list)  # Empty where the data was a matrix.
     has_header: bool = False
     delimiter: str | None = None
@@ -33,11 +32,6 @@ class Preprocessing:
     label_column: int | None = None
     is_multi_label: bool = False  # Then `classes` are the labels, of which a row has any number.
     label_separator: str | None = None
-
-    @classmethod
-    def of_labels(cls, classes: Categories, missing: Sequence[str], features: int = 0) -> Self:
-        """One that leaves the features as they are."""
-        return cls(classes, Scaling.none(features), torch.zeros(features).double(), list(missing))
 
     @property
     def units(self) -> int:
@@ -100,9 +94,8 @@ class Preprocessing:
             from scipy.sparse import hstack
 
             return rows.as_rows(hstack(blocks, "csr"))
-        return torch.from_numpy(np.vstack(blocks, dtype=dtype)).T.clone(
-            memory_format=torch.contiguous_format
-        )
+        by_feature = torch.from_numpy(np.vstack(blocks, dtype=dtype))
+        return by_feature.T.clone(memory_format=torch.contiguous_format)
 
     def spelled(self, predicted: Tensor) -> list[str]:
         """Class indices, or a bool matrix (rows, labels), as the text of a cell for each row."""

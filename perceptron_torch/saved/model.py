@@ -21,6 +21,7 @@ from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.raw import Matrix, Raw
 from perceptron_torch.data.readers import arrays, frames
 from perceptron_torch.data.reading import Reading
+from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.settings import MISSING
@@ -64,7 +65,8 @@ class Model:
         `classes` are the labels in the order of their units. `fill` (features,) stands in for
         missing values, and is zeros by default.
         """
-        about = Preprocessing.of_labels(Categories.of_array(classes), MISSING, layer.in_features)
+        scaling, zeros = Scaling.none(layer.in_features), torch.zeros(layer.in_features).double()
+        about = Preprocessing(Categories.of_array(classes), list(MISSING), scaling, zeros)
         about.is_multi_label = is_multi_label
         if fill is not None:
             about.fill.copy_(torch.as_tensor(fill))
@@ -151,16 +153,15 @@ class Model:
             yield scores
 
     def save(self, path: str | PathLike[str]) -> None:
-        state = {f"layer.{name}": value for name, value in self.layer.state_dict().items()}
-        state |= {
-            f"preprocessing.{name}": value for name, value in self.preprocessing.tensors().items()
+        parts = {"layer": self.layer.state_dict(), "preprocessing": self.preprocessing.tensors()}
+        tensors = {
+            f"{part}.{name}": value.cpu().contiguous()
+            for part, state in parts.items()
+            for name, value in state.items()
         }
-        options: dict[str, Any] = {"bias": any(name.endswith("bias") for name in state)}
+        options: dict[str, Any] = {"bias": any(name.endswith("bias") for name in tensors)}
         if isinstance(self.layer, MultiLayerPerceptron):
-            options |= {
-                "hidden_sizes": self.layer.hidden_sizes,
-                "activation": self.layer.activation,
-            }
+            options.update(hidden_sizes=self.layer.hidden_sizes, activation=self.layer.activation)
         description = {
             "format_version": FORMAT_VERSION,
             "kind": self.kind,
@@ -168,11 +169,9 @@ class Model:
             "temperature": None if self.temperature is None else float(self.temperature),
             "preprocessing": self.preprocessing.describe(),
         }
-        tensors = {name: value.cpu().contiguous() for name, value in state.items()}
         description["checksum"] = _checksum(description, tensors)
-        files.write(
-            Path(path), safetensors.torch.save(tensors, {_METADATA_KEY: json.dumps(description)})
-        )
+        metadata = {_METADATA_KEY: json.dumps(description)}
+        files.write(Path(path), safetensors.torch.save(tensors, metadata))
 
     def _temperature(self) -> float:
         if self.temperature is None:
@@ -263,17 +262,15 @@ def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     checksum = described.pop("checksum", None)
     if (checksum or described["format_version"] != 1) and checksum != _checksum(described, tensors):
         raise ValueError("its checksum does not match")
-    preprocessing = Preprocessing.restore(
-        described["preprocessing"], under("preprocessing", tensors)
-    )
-    sizes = {len(tensor) for tensor in preprocessing.tensors().values()}
-    if sizes != {sum(c.width for c in preprocessing.columns) or preprocessing.features}:
+    about = Preprocessing.restore(described["preprocessing"], under("preprocessing", tensors))
+    sizes = {len(tensor) for tensor in about.tensors().values()}
+    if sizes != {sum(column.width for column in about.columns) or about.features}:
         raise ValueError("its columns and its scaling differ in number")
     layer = KINDS[described["kind"]](
-        in_features=preprocessing.features,
-        out_features=preprocessing.units,
+        in_features=about.features,
+        out_features=about.units,
         device="meta",  # Nothing is allocated for sizes that the file merely claims.
         **described["layer"],
     )
     layer.load_state_dict(under("layer", tensors), assign=True)
-    return Model(layer, preprocessing, described.get("temperature"))
+    return Model(layer, about, described.get("temperature"))

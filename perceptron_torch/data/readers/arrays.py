@@ -4,11 +4,10 @@ import gzip
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -27,9 +26,7 @@ _LABEL_NAMES = {"y", "label", "labels", "target", "targets"}
 _SET_NAME = re.compile(r"(?i)^(train|test)_|_(train|test)$")
 
 
-def matrix_of(
-    features: Any, labels: Any, source: str, name: str = "stored with the rows"
-) -> Matrix:
+def matrix_of(features: Any, labels: Any, source: str, name: str = "the label array") -> Matrix:
     """Rows of any shape are flattened; (height, width) is remembered for the pictures."""
     if isinstance(features, np.ndarray) and features.dtype.kind not in "biuf":
         raise ValueError(f"{source}: features must be real numbers, not {features.dtype}")
@@ -44,7 +41,7 @@ def matrix_of(
 
 def named_column(matrix: Matrix, name: str, setting: str) -> Table:
     """Another array of the matrix's archive, or a .npy file, with a value for each row."""
-    array = _mapped(Path(name).expanduser()) if name.endswith(".npy") else None
+    array = _mapped(Path(name)) if name.endswith(".npy") else None
     array = matrix.arrays.get(_SET_NAME.sub("", name), array)
     if array is None or math.prod(array.shape[1:]) != 1:
         raise ValueError(f"{setting}: {name!r} is no vector in {matrix.source}, and no .npy file")
@@ -59,74 +56,58 @@ def _table_of(array: Any, name: str, count: int, source: str) -> Table:
         raise ValueError(f"{source}: {count:,} rows, but an array ({name}) of shape {array.shape}")
     array = array.astype(str if array.dtype.kind == "S" else array.dtype.newbyteorder("="))
     columns = list(map(pa.array, np.atleast_2d(array.T)))
-    return Table(
-        columns, [name] if len(columns) == 1 else list(map(str, range(len(columns)))), source
-    )
+    names = [name] if len(columns) == 1 else list(map(str, range(len(columns))))
+    return Table(columns, names, source)
 
 
 def read_npy(path: Path, request: Request) -> Iterator[Matrix]:
-    array, label = _mapped(path), request.label
-    about = request.expected.about if request.expected else None
+    array, label, labels = _mapped(path), request.label, None
+    about, name, column = request.expected.about if request.expected else None, str(label), None
     # A model that was trained on a table finds its label among the columns by itself.
-    has_label = array.ndim == 2 and not (
-        about and (about.columns or about.features == array.shape[1])
-    )
+    is_all_features = about and (about.columns or array.shape[1:] == (about.features,))
     if isinstance(label, str):
-        matrix = matrix_of(array, _mapped(Path(label).expanduser()), str(path), label)
-    elif has_label:
+        labels = _mapped(Path(label))
+    elif array.ndim == 2 and not is_all_features:
         label = about.label_column if about and label is None else label
         if label not in (None, 0, -1, array.shape[1] - 1):
             raise ValueError(f"{path}: the label column of a .npy file must be its first or last")
-        if label == 0:
-            matrix = matrix_of(array[:, 1:], array[:, 0], str(path), "first column")
-        else:
-            matrix = matrix_of(array[:, :-1], array[:, -1], str(path), "last column")
-        matrix.label_column = label if isinstance(label, int) else -1
-    else:
-        matrix = matrix_of(array, None, str(path))
-    yield replace(matrix, is_mapped=True)
+        column = label if isinstance(label, int) else -1
+        name, rest = ("first column", np.s_[1:]) if column == 0 else ("last column", np.s_[:-1])
+        array, labels = array[:, rest], array[:, column]
+    yield replace(matrix_of(array, labels, str(path), name), is_mapped=True, label_column=column)
 
 
 def _mapped(path: Path) -> np.ndarray:
     try:
-        return np.lib.format.open_memmap(path, mode="r")
+        return np.lib.format.open_memmap(path.expanduser(), mode="r")
     except (ValueError, OverflowError) as error:
-        raise ValueError(
-            f"{path} is not a complete .npy file of numbers or text: {error}"
-        ) from None
+        raise ValueError(f"{path} is not a complete .npy file of plain values: {error}") from None
 
 
-def read_npz(path: Path, request: Request) -> Iterator[Matrix]:
-    try:
-        with ZipFile(path) as archive:
-            require_modest_expansion(path, sum(member.file_size for member in archive.infolist()))
-        with np.load(path) as stored:
-            arrays = dict(stored)
-    except (BadZipFile, ValueError, MemoryError) as error:
-        raise ValueError(f"{path} is not a readable .npz file: {error}") from None
-    yield _from_named(arrays, request, str(path))
-
-
-def read_safetensors(path: Path, request: Request) -> Iterator[Matrix]:
-    try:
-        arrays = load_file(path)
-    except SafetensorError as error:
-        raise ValueError(f"{path} is not a readable .safetensors file: {error}") from None
-    yield _from_named(arrays, request, str(path))
-
-
-def _from_named(arrays: Mapping[str, Any], request: Request, source: str) -> Matrix:
-    """Arrays with names such as x_test and y_test are the archive's own test set."""
+def read_archive(path: Path, request: Request) -> Iterator[Matrix]:
+    """A .npz or .safetensors file. Arrays with names such as x_test and y_test are its test set."""
     train: dict[str, Any] = {}
     test: dict[str, Any] = {}
-    for name, array in arrays.items():
+    for name, array in _named_arrays(path).items():
         found = _SET_NAME.search(name)
         (test if found and "test" in found[0].lower() else train)[_SET_NAME.sub("", name)] = array
     label = None if request.label is None else _SET_NAME.sub("", str(request.label))
     if not (train and any(array.ndim > 1 for array in test.values())):
-        return _one_set(test | train, label, source)
-    own_test = _one_set(test, label, source)
-    return own_test if request.expected else replace(_one_set(train, label, source), test=own_test)
+        yield _one_set(test | train, label, str(path))
+    elif request.expected:
+        yield _one_set(test, label, str(path))
+    else:
+        yield replace(_one_set(train, label, str(path)), test=_one_set(test, label, str(path)))
+
+
+def _named_arrays(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        with np.lib.npyio.NpzFile(path) as stored:
+            return dict(stored)
+    except (SafetensorError, ValueError, MemoryError) as error:
+        raise ValueError(f"{path} is not a readable {path.suffix} file: {error}") from None
 
 
 def _one_set(arrays: dict[str, Any], label: str | None, source: str) -> Matrix:

@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +13,7 @@ import pyarrow as pa
 from perceptron_torch.data.raw import Raw, Table
 from perceptron_torch.data.readers import arrays, delimited, frames, svmlight, workbook
 from perceptron_torch.data.readers.layout import Request
+from perceptron_torch.inputs.limits import require_modest_expansion
 
 TRUTH_TABLES = {"xor": [0, 1, 1, 0], "and": [0, 0, 0, 1], "or": [0, 1, 1, 1]}
 _BUILT_IN = "digits", "iris", "wine", "breast_cancer", "moons", "blobs", "worked_example"
@@ -21,14 +23,15 @@ _READERS: dict[str, Callable[[Path, Request], Iterator[Raw]]] = {
     ".parquet": frames.read_parquet,
     ".pq": frames.read_parquet,
     ".npy": arrays.read_npy,
-    ".npz": arrays.read_npz,
-    ".safetensors": arrays.read_safetensors,
+    ".npz": arrays.read_archive,
+    ".safetensors": arrays.read_archive,
 }
 
 
 def read_batches(source: str, request: Request) -> Iterator[Raw]:
     """The source's rows in order. One with a test set of its own gives a trained model that."""
     path, names = Path(source).expanduser(), [*_BUILT_IN, *TRUTH_TABLES]
+    suffix = path.suffix.lower()
     if source in names and not path.is_file():
         yield _built_in(source)
         return
@@ -36,13 +39,16 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
         reason = f"no such file or built-in set ({', '.join(names)})"
         raise FileNotFoundError(errno.ENOENT, reason, source)
     try:
+        if path.is_file() and suffix in (".npz", ".xlsx", ".xlsm"):
+            with ZipFile(path) as archive:
+                require_modest_expansion(path, sum(each.file_size for each in archive.infolist()))
         if path.is_dir():
             yield arrays.read_folder(path, request)
         elif not path.is_file():
             raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it")
-        elif path.suffix.lower() in _READERS:
-            yield from _READERS[path.suffix.lower()](path, request)
-        elif path.suffix.lower() in (".xls", ".ods", ".zip", ".json", ".jsonl", ".pt", ".pkl"):
+        elif suffix in _READERS:
+            yield from _READERS[suffix](path, request)
+        elif suffix in (".xls", ".ods", ".zip", ".json", ".jsonl", ".pt", ".pkl"):
             raise ValueError(f"{path}: {path.suffix} files are not read; save it as .csv or .xlsx")
         elif svmlight.recognises(path, request):
             yield from svmlight.read(path, request)
@@ -53,7 +59,7 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
             f"{path} is not {request.format.encoding or 'UTF-8'} text; save it as CSV UTF-8, or "
             "set data.encoding (Excel's plain CSV is cp1252 in western languages)"
         ) from error
-    except (pa.ArrowException, zlib.error, EOFError, OSError, LookupError) as error:
+    except (pa.ArrowException, zlib.error, BadZipFile, EOFError, OSError, LookupError) as error:
         if isinstance(error, KeyError | IndexError | MemoryError):
             raise
         raise ValueError(f"{path} cannot be read: {error}") from error

@@ -4,21 +4,18 @@ from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
-from zipfile import BadZipFile, ZipFile
 
 from perceptron_torch.data.raw import Table
 from perceptron_torch.data.readers.frames import column_of
 from perceptron_torch.data.readers.layout import SAMPLE_ROWS, Request, find_layout
-from perceptron_torch.inputs.limits import MAX_SHEET_CELLS, require_modest_expansion
+from perceptron_torch.inputs.limits import MAX_SHEET_CELLS
 from perceptron_torch.output import text
 
 
 def read(path: Path, request: Request) -> Iterator[Table]:
     try:
-        with ZipFile(path) as archive:
-            require_modest_expansion(path, sum(member.file_size for member in archive.infolist()))
         rows = _values(path, request.format.sheet)
-    except (BadZipFile, KeyError, SyntaxError) as error:
+    except (KeyError, SyntaxError) as error:
         raise ValueError(f"{path} is not a readable .xlsx file: {error}") from error
     sample = [["" if v is None else str(v).strip() for v in row] for row in rows[:SAMPLE_ROWS]]
     layout = find_layout(sample, request, str(path))

@@ -18,12 +18,15 @@ from perceptron_torch.output import text
 _ADVICE = "set data.label to the column of classes (or, for .npy features, to a file of labels)"
 
 
-def fit_classes(
+def fit_labels(
     labels: Table, separator: str | None, settings: DataSettings, is_certain: bool
-) -> Categories:
-    """`is_certain`: the user says that these are classes, whatever they look like."""
+) -> Preprocessing:
+    """All but the features. With `is_certain` these are classes, whatever they look like."""
     if len(labels.columns) > 1:
-        return Categories(list(labels.names or []), match_case=True)
+        if separator:
+            raise ValueError("data.label_separator is for one column of labels, not for several")
+        classes = Categories(list(labels.names or []), match_case=True)
+        return Preprocessing(classes, settings.missing, is_multi_label=True)
     where = f"{labels.source}: the label column ({labels.title(0)})"
     owners, column = split_cells(labels.columns[0], separator)
     codes, cells = numbers.distinct(column)
@@ -57,7 +60,9 @@ def fit_classes(
     if len(classes.values) < 2:
         found = f"only one class, {classes.values[0]!r}" if classes.values else "no labels"
         raise ValueError(f"{where} has {found}; training needs two classes or more")
-    return classes
+    return Preprocessing(
+        classes, settings.missing, is_multi_label=bool(separator), label_separator=separator
+    )
 
 
 def split_cells(column: Any, separator: str | None) -> tuple[np.ndarray, Any]:
