@@ -93,7 +93,7 @@ class Reading:
         if labels:
             self._matcher.label = list(range(-len(labels), 0))
         for part in rows.slabs(len(matrix), 8 * matrix.x.shape[1]):
-            x = rows.dense(matrix.x, part)
+            x = rows.take(matrix.x, part).to_dense()
             array = (x.double() if x.is_floating_point() else x).numpy()
             table = frames.from_array(array, matrix.source, matrix.first_row + part.start)
             table.columns += [column[part] for column in labels]
