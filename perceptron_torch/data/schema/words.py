@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -71,11 +72,13 @@ def _count(kind: str, texts: list[str], terms: list[str] | None) -> tuple[Any, A
     token = r"\b\w{1,40}\b" if kind == WORD else r"\S+"
     if terms == [] or not any(re.search(token, text) for text in texts):  # scikit-learn refuses.
         return sparse.csr_matrix((len(texts), len(terms or []))), terms or []
+    # With `lowercase`, scikit-learn would warn of capitals that have no small letter, such as 🅱.
+    make = partial(CountVectorizer, lowercase=False, preprocessor=str.lower)
     if kind == WORD:
-        counter = CountVectorizer(token_pattern=token, ngram_range=(1, 2), vocabulary=terms)
+        counter = make(token_pattern=token, ngram_range=(1, 2), vocabulary=terms)
         return counter.fit_transform(texts), counter.get_feature_names_out()
     # Cutting up each different word once is several times quicker than cutting up every text.
-    words = CountVectorizer(token_pattern=token)
-    counter = CountVectorizer(analyzer="char_wb", ngram_range=(1, 5), vocabulary=terms)
+    words = make(token_pattern=token)
+    counter = make(analyzer="char_wb", ngram_range=(1, 5), vocabulary=terms)
     counts = words.fit_transform(texts) @ counter.fit_transform(words.get_feature_names_out())
     return counts, counter.get_feature_names_out()
