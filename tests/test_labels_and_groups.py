@@ -94,6 +94,13 @@ def test_the_header_is_found_above_text_and_lists():
     assert len(source_of(frame, label_separator=",").y) == 120
 
 
+def test_a_first_row_that_lists_numbers_is_no_header():
+    lines = [f"say {row} things\t{row % 3 if row else '0,1,2'}\n" for row in range(60)]
+    Path("rows.tsv").write_text("".join(lines))
+    with pytest.raises(ValueError, match=r"data\.header"):
+        Source(DataSettings(source="rows.tsv", label_separator=","))
+
+
 def test_two_labels_have_two_units_and_every_way_of_predicting_agrees(cli):
     layer = Perceptron(3, 2)
     torch.nn.init.normal_(layer.weight)

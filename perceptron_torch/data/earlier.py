@@ -1,10 +1,14 @@
 """How format versions 1 and 2 measured features. Their runs resume only on the same bits."""
 
+from typing import Any
+
 import numpy as np
+import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
 from perceptron_torch.data.scaling import Scaling
+from perceptron_torch.data.schema.numbers import is_text
 from perceptron_torch.inputs import rows
 
 
@@ -37,3 +41,8 @@ def measure_matrix(x: Tensor, train: Tensor) -> Scaling:
         scaling = Scaling(torch.from_numpy(origin + shift), torch.from_numpy(deviation))
     scaling.scale[scaling.scale == 0] = 1
     return scaling
+
+
+def had_words(cells: Any) -> bool:
+    """Whether a column has a number such as 1.8-, which was a word then."""
+    return is_text(cells) and bool(pc.any(pc.match_substring_regex(cells, r"\d[-−]\s*$")).as_py())

@@ -42,9 +42,7 @@ def read_parquet(path: Path, request: Request) -> Iterator[Table]:
 
 def from_frame(frame: Any) -> Table:
     """A pandas or Polars frame, an Arrow table, a dict of columns, or a dict of one row's cells."""
-    if isinstance(frame, dict) and any(
-        np.isscalar(cell) or cell is None for cell in frame.values()
-    ):
+    if isinstance(frame, dict) and any(map(np.isscalar, frame.values())):
         frame = {name: [cell] for name, cell in frame.items()}
     if isinstance(frame, dict) or hasattr(frame, "iloc"):
         names, columns = list(frame), [column_of(values) for _, values in frame.items()]

@@ -131,7 +131,7 @@ def _signs(first: list[str], body: list[list[str]], request: Request) -> Signs:
         values = {other: value for other in some if (value := any_number(other)) is not None}
         if sum(some[other] for other in values) > sum(some.values()) / 2:
             number = any_number(cell)
-            signs.names += number is None
+            signs.names += number is None and None in map(any_number, _LISTING.split(cell))
             numbers += [] if number is None else [number]
             has_fractions |= any(value % 1 for value in values.values())
             continue

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from perceptron_torch.data import earlier
 from perceptron_torch.data.raw import Table
 from perceptron_torch.data.schema import columns, numbers
 from perceptron_torch.data.schema.categories import Categories, count_spellings
@@ -112,7 +113,7 @@ class ColumnFitter:
             return FittedColumn(Column(name, columns.DATE))
         if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
             return FittedColumn(Column(name, IDENTIFIER))
-        if pa.types.is_boolean(cells.type):
+        if pa.types.is_boolean(cells.type) or (self.is_earlier and earlier.had_words(cells)):
             return self._fit_words(position)
         if not self._shares[position]:
             fitted, sample = self._fit_words(position), self._sample(cells)
@@ -181,9 +182,8 @@ class ColumnFitter:
         seen = values[self.train]
         seen = seen[~np.isnan(seen)]
         if (seen == seen[:1]).all():
-            return FittedColumn(
-                Column(column.name, columns.CONSTANT if len(seen) else columns.EMPTY)
-            )
+            role = columns.CONSTANT if len(seen) else columns.EMPTY
+            return FittedColumn(Column(column.name, role))
         if len(seen) > 10 and len(self.table.columns) > 2 and self._numbers_rows(position, values):
             return FittedColumn(Column(column.name, IDENTIFIER))
         return FittedColumn(column, values)
