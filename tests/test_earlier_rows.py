@@ -25,7 +25,7 @@ def test_a_table_is_prepared_as_it_was(tmp_path):
     FRAME.to_csv(tmp_path / "rows.csv", index=False)
     dataset = load_dataset(DataSettings(source=str(tmp_path / "rows.csv")), format_version=2)
     assert zlib.crc32(repr(dataset.preprocessing.describe()).encode()) == 1770751620
-    seen = FRAME.iloc[dataset.train.source_rows, :2]
+    seen = FRAME.iloc[dataset.train.source_rows.numpy(), :2]
     assert dataset.train.source_rows[:8].tolist() == [0, 1, 2, 3, 4, 5, 6, 7]
     expected = ((seen - seen.mean()) / seen.std(ddof=0)).to_numpy()
     assert dataset.train.x[:, :2].numpy() == pytest.approx(expected, rel=1e-6)
