@@ -1,7 +1,8 @@
-# The perceptron rule with a margin and averaged weights: a linear baseline that needs no tuning.
+# The perceptron rule with its defaults: a linear baseline that needs no tuning.
 data:
   source: digits
+  validation_fraction: 0  # Training holds out rows of its own, which choose the epochs.
 model:
   kind: perceptron
 trainer:
-  max_epochs: 100
+  max_epochs: 400

@@ -18,6 +18,10 @@ Device = torch.device | str | None
 class _Units(nn.Linear):
     """Weighted sums f = w·x + b, with `nn.Linear`'s arguments, names and shapes."""
 
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.random_start = None if self.weight.is_meta else self.weight[0, :8].float().tolist()
+
     def scores(self, x: Tensor) -> Tensor:
         """(..., in_features) to the weighted sums (..., out_features). `x` may be sparse CSR."""
         x = x if isinstance(x, Tensor) else as_rows(x).to(self.weight.device)
@@ -140,8 +144,23 @@ KINDS: dict[str, Any] = {
 }
 
 
-def kind_name(layer: Layer) -> str:
-    return next(name for name, kind in KINDS.items() if isinstance(layer, kind))
+def describe(layer: Layer) -> dict[str, Any]:
+    """The layer's kind, and the arguments that make one like it."""
+    described = {
+        "kind": next(name for name, kind in KINDS.items() if isinstance(layer, kind)),
+        "in_features": layer.in_features,
+        "out_features": layer.out_features,
+        "bias": any(parameter.dim() == 1 for parameter in layer.parameters()),
+    }
+    if isinstance(layer, MultiLayerPerceptron):
+        described |= {"hidden_sizes": list(layer.hidden_sizes), "activation": layer.activation}
+    return described
+
+
+def is_untrained(layer: Layer) -> bool:
+    """Whether its first weights are still the random ones that it was made with."""
+    first = next(module for module in layer.modules() if isinstance(module, _Units))
+    return first.weight[0, :8].float().tolist() == getattr(first, "random_start", None)
 
 
 def _predictions(scores: Tensor, x: Tensor) -> Tensor:

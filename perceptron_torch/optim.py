@@ -12,7 +12,7 @@ from perceptron_torch import kernels
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights, backends, mixing
-from perceptron_torch.learning.margins import RunningMargin
+from perceptron_torch.learning.rule import MARGIN
 
 
 class PerceptronRule(Optimizer):
@@ -32,6 +32,9 @@ class PerceptronRule(Optimizer):
             every rank must step equally often. `None` leaves that to your calls of `mix`.
         backend: "auto" is a compiled kernel on the CPU and "torch" on any other device;
             "reference" is the plain loop; "triton" is for CUDA.
+        noise: before a row is judged, each score gets a random number times this: a Gumbel draw
+            for the joint rule, and a logistic one for a unit on its own. Use it with `average`.
+        seed: with the number of rows visited so far, it decides those draws.
 
     >>> from perceptron_torch import Perceptron
     >>> layer = Perceptron(2, 1)
@@ -52,9 +55,16 @@ class PerceptronRule(Optimizer):
         average: bool = False,
         mix_every: int | None = 1,
         backend: str = "auto",
+        noise: float = 0.0,
+        seed: int = 0,
     ) -> None:
         settings = {"lr": lr, "margin": margin, "multiclass": multiclass, "average": average}
-        super().__init__(params, {**settings, "mix_every": mix_every, "backend": backend})
+        settings |= {"mix_every": mix_every, "backend": backend, "noise": noise, "seed": seed}
+        super().__init__(params, settings)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.param_groups[0] = {"noise": 0.0, "seed": 0} | self.param_groups[0]
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         if self.param_groups:
@@ -110,15 +120,13 @@ class PerceptronRule(Optimizer):
             )
             margin = 0.0
             if group["margin"] == "auto":
-                running = RunningMargin(**state.get("margin", {})).after(
-                    batch, weights.weight.dtype
-                )
-                margin, changes["margin"] = running.for_unit_lr(features), vars(running)
+                means = changes["margin"] = _running_means(state.get("margin", {}), batch)
+                margin = MARGIN * 2 * means["typical_length"] * means["mean_row_weight"]
             undo = _undo_for(
                 weights, slice(None) if is_mixing else weights.columns_within_reach(batch.x)
             )
             try:
-                updated = kernels.run(batch, weights, self._rule(margin), group["backend"])
+                updated = kernels.run(batch, weights, self._rule(margin), group["backend"]).updated
                 mix()
             except BaseException:
                 undo()
@@ -159,7 +167,7 @@ class PerceptronRule(Optimizer):
         group = self.param_groups[0]
         lr = group["lr"].item() if isinstance(group["lr"], Tensor) else group["lr"]
         margin = lr * automatic_margin if group["margin"] == "auto" else group["margin"]
-        return Rule(lr, margin, group["multiclass"])
+        return Rule(lr, margin, group["multiclass"], noise=group["noise"], seed=group["seed"])
 
     def _as_last_left(self) -> Weights:
         """The weights as the last step left them, with their lags."""
@@ -180,6 +188,7 @@ class PerceptronRule(Optimizer):
         group = self.param_groups[0]
         weights = Weights.of([parameter.detach() for parameter in group["params"]], averaging=False)
         if not group["average"]:
+            weights.seen = self.state.get(group["params"][0], {}).get("seen", 0)
             return weights
         left = self._as_last_left()
         lags = left.lags()
@@ -192,11 +201,30 @@ class PerceptronRule(Optimizer):
 
     def _keep(self, weights: Weights, changes: dict[str, Any]) -> None:
         parameters = self.param_groups[0]["params"]
-        self.state[parameters[0]].update(changes)
+        self.state[parameters[0]].update(changes, seen=weights.seen)
         # Kernels write behind autograd's back; a pending backward must see the change.
         torch.autograd.graph.increment_version(parameters)
         for parameter, now, lag in zip(parameters, weights.last(), weights.lags(), strict=False):
             self.state[parameter].update(lag=lag, seen=weights.seen, latest=now.clone())
+
+
+def _running_means(earlier: dict[str, Any], batch: Batch) -> dict[str, Any]:
+    """A typical ‖x‖² and the mean row weight so far. Medians keep a wild cell out of the first."""
+    means = {"rows": 0, "typical_length": 0.0, "mean_row_weight": 1.0} | earlier
+    if len(batch) == 0:
+        return means
+    some = batch.gathered(torch.arange(0, len(batch), 1 + len(batch) // 256)).x
+    lengths = rows.squared_lengths(some.to(torch.promote_types(some.dtype, torch.float32)))
+    weights = batch.visited(batch.row_weights)
+    latest = {
+        "typical_length": float(lengths[lengths > 0].median().nan_to_num(0, 0)),
+        "mean_row_weight": 1.0 if weights is None else float(weights.mean()),
+    }
+    count = means["rows"] + len(batch)
+    share = len(batch) / count
+    return {name: means[name] + share * (v - means[name]) for name, v in latest.items()} | {
+        "rows": count
+    }
 
 
 def _lasting_copy(tensor: Tensor) -> Tensor:

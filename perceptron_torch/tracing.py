@@ -3,7 +3,7 @@
 import copy
 import html
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, repeat
 from typing import Any
 
@@ -124,11 +124,17 @@ def replay(
     Each epoch is a batch in visiting order. Inputs and weights are shown as the rule sees them.
     """
     for epoch, batch in enumerate(epochs, 1):
+        seen, rule = (
+            weights.seen,
+            replace(rule, standardizer=None) if batch.is_standardized else rule,
+        )
         # A trial on a copy finds the updates, which spares a long wait between late ones.
-        updating = kernels.run(batch, copy.deepcopy(weights), rule)
+        updating = kernels.run(batch, copy.deepcopy(weights), rule).updated
         for place in updating.nonzero()[:, 0].tolist() if only_updates else range(len(batch)):
+            weights.seen = seen + place  # The noise goes by the visit's number.
             yield _rule_visit(weights, rule, batch.part(slice(place, place + 1)), epoch)
-        if not updating.any():
+        weights.seen = seen + len(batch)
+        if not (updating.any() or rule.noise):
             return
 
 
@@ -141,9 +147,9 @@ def _rule_visit(weights: Weights, rule: Rule, visit: Batch, epoch: int) -> Visit
         row.signs(len(weights.weight))[0],
     )
     errors_of = reference.joint_errors if rule.is_joint_for(row) else reference.independent_errors
-    update = rule.lr * errors_of(scores, signs, rule.margin).to(scores.dtype)
+    noisy = scores + rule.noise_for(row, weights.seen, 1, weights.weight)[0]
+    update = rule.lr * errors_of(noisy, signs, rule.margin).to(scores.dtype)
     update *= 1 if row.row_weights is None else row.row_weights[0]
-    update *= standardizer.damping(x)[0] if standardizer else 1
     kernels.run(visit, weights, rule)
     output = 2 * (scores > 0) - 1 if row.classes() is None else decide(scores)
     shown = {"score": scores, "output": output, "target": row.targets[0], "update": update}

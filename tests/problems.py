@@ -20,6 +20,7 @@ class Problem:
     dtype: torch.dtype = torch.float32
     row_dtype: torch.dtype = torch.float32
     seed: int = 0
+    noise: float = 0
 
     def data(self):
         random = torch.Generator().manual_seed(self.seed)
@@ -42,6 +43,7 @@ class Problem:
         layer = Perceptron(self.features, self.units, self.bias, device, self.dtype)
         multiclass = "ovr" if self.mode == "ovr" else "joint"
         settings = {"margin": self.margin, "multiclass": multiclass, "average": self.average}
+        settings |= {"noise": self.noise, "seed": self.seed}
         return layer, PerceptronRule(layer.parameters(), lr=0.25, **settings, **options)
 
     def train(self, device="cpu", batch=None, epochs=2, prepare=lambda x: x, **options):

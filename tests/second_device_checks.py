@@ -57,7 +57,7 @@ def test_the_device_refuses_what_a_real_one_would():
 @pytest.mark.parametrize("backend", ["auto", "reference"])
 @pytest.mark.parametrize(("units", "mode"), MODES)
 def test_the_rule_equals_the_cpu(units, mode, backend):
-    problem = Problem(20, 7, units, mode, weighted=True)
+    problem = Problem(20, 7, units, mode, weighted=True, noise=4)
     assert_same_bits(problem.train(DEVICE, backend=backend), problem.train())
 
 
@@ -76,9 +76,9 @@ def test_other_rows(prepare, backend):
 @pytest.mark.parametrize("prepare", [lambda x: x.to(DEVICE), lambda x: x, sparse])
 def test_standardised_rows(prepare, keeps_zeros):
     x, y, row_weights, _ = Problem(weighted=True).data()
-    shift = torch.zeros(7) if keeps_zeros else torch.ones(7)
-    standardizer = Standardizer(torch.full((7,), 0.5), shift, 6, keeps_zeros)
-    rule = Rule(0.25, 1, standardizer=standardizer)
+    center = torch.zeros(7) if keeps_zeros else torch.ones(7)
+    standardizer = Standardizer(center, torch.full((7,), 0.5), limit=1.5)
+    rule = Rule(0.25, 1, standardizer=standardizer, noise=2)
     on_device = replace(rule, standardizer=standardizer.to(DEVICE))
     actual = train(prepare(x), y, 3, on_device, "torch", row_weights.double(), device=DEVICE)
     assert_same_bits(actual, train(x, y, 3, rule, "reference", row_weights))

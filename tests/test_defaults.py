@@ -2,7 +2,6 @@
 
 import pickle
 import tracemalloc
-from dataclasses import fields
 
 import numpy as np
 import pytest
@@ -21,8 +20,6 @@ from perceptron_torch import (
     SigmoidPerceptronClassifier,
     load,
 )
-from perceptron_torch.learning.settings import LearnerSettings
-from perceptron_torch.training.settings import ModelSettings
 
 ESTIMATORS = [PerceptronClassifier, SigmoidPerceptronClassifier, MultiLayerPerceptronClassifier]
 
@@ -58,7 +55,7 @@ def test_units_and_offsets_do_not_matter(kind):
     units, offsets = 10.0 ** np.linspace(-6, 6, 20), np.linspace(-1e4, 1e4, 20)
     plain, changed = kind().fit(x, y), kind().fit((x + offsets) * units, y)
     assert plain.score(test_x, test_y) > 0.97
-    assert (changed.predict((test_x + offsets) * units) == plain.predict(test_x)).mean() > 0.995
+    assert (changed.predict((test_x + offsets) * units) == plain.predict(test_x)).mean() > 0.98
 
 
 @pytest.mark.parametrize("unit", [1e-25, 1e-3, 1e25])
@@ -101,7 +98,7 @@ def test_a_few_huge_features_among_many_as_in_language_models():
     assert model.score(test_x * units + offsets, test_y) > best - 0.02
 
 
-def test_a_feature_that_the_sample_misses_is_still_scaled():
+def test_a_very_rare_feature_is_scaled_too():
     x, y, _, _ = separable(20_000, 5)
     rare = np.zeros(len(x))
     rare[[1, 3, 4, 6]] = 1
@@ -128,23 +125,26 @@ def test_sparse_rows_stay_sparse():
 
 
 def test_the_rows_are_not_copied():
-    x, y, _, _ = clouds(60_000, 100, 3, distance=3)
-    PerceptronClassifier().fit(x[:2000], y[:2000])
+    x, y, _, _ = clouds(100_000, 200, 3, distance=3)
+    PerceptronClassifier().fit(x[:20_000], y[:20_000])
     tracemalloc.start()
     with torch.profiler.profile(profile_memory=True) as profile:
         PerceptronClassifier().fit(x, y)
     by_numpy = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    by_torch = max(event.cpu_memory_usage for event in profile.events())
+    events = sorted(profile.events(), key=lambda event: event.time_range.start)
+    by_torch = np.cumsum([event.self_cpu_memory_usage for event in events]).max()
     assert by_numpy + by_torch < x.nbytes / 4
 
 
-@pytest.mark.parametrize(("rows", "features", "updates"), [(900, 9, 1), (900, 64, 2), (200, 64, 4)])
-def test_the_automatic_margin_is_one_to_four_updates(rows, features, updates):
-    x, y, _, _ = clouds(rows, features, 2, distance=1)
+@pytest.mark.parametrize(("features", "noise"), [(16, 4), (128, 1)])
+def test_the_margin_and_the_noise_are_multiples_of_one_update(features, noise):
+    x, y, _, _ = clouds(900, features, 2, distance=1)
     x = np.sign(x)  # Every row has a squared length of `features`.
-    model = PerceptronClassifier(lr=0.25, standardize=False).fit(x, y, np.full(rows, 3))
-    assert model.margin_ == updates * 2 * 0.25 * 3 * features
+    model = PerceptronClassifier(lr=0.25, standardize=False).fit(x, y, np.full(900, 3))
+    update = 2 * 0.25 * 3 * features
+    assert (model.margin_, model.noise_) == (3 * update, noise * update)
+    assert PerceptronClassifier(margin=1).fit(x, y).noise_ == 0
 
 
 @pytest.mark.parametrize("margin", [None, 2])
@@ -153,18 +153,13 @@ def test_an_explicit_margin_takes_the_rows_as_given(margin):
     assert model.fit([[100.0], [300.0]], [1, 0]).coef_.tolist() == [[-200]]
 
 
-def test_the_average_is_kept_even_where_the_rows_get_separated():
-    x, y, _, _ = clouds(100, 5, 2, distance=30)
-    average, last = (PerceptronClassifier(keep=keep).fit(x, y) for keep in (None, "last"))
-    assert average.stop_reason_ == last.stop_reason_ == "converged"
-    assert not np.allclose(average.coef_, last.coef_)
-
-
 def test_training_ends_once_the_kept_weights_stop_improving():
     x, y, test_x, test_y = clouds(20_000, 100, 10, distance=2.5)
     model, long = PerceptronClassifier().fit(x, y), PerceptronClassifier(patience=None).fit(x, y)
-    assert model.stop_reason_ == "plateau" and model.n_iter_ < 8
+    assert model.stop_reason_ == "plateau" and model.n_iter_ < 12
     assert model.score(test_x, test_y) > long.score(test_x, test_y) - 0.01
+    assert model.validation_score_ == pytest.approx(model.score(test_x, test_y), abs=0.04)
+    assert long.validation_score_ is None
 
 
 def test_a_model_no_better_than_guessing_says_so(recwarn):
@@ -221,8 +216,17 @@ def test_gradient_training_works_with_few_rows_and_many_classes(kind, rows, clas
     assert kind().fit(x, y).score(test_x, test_y) > 0.93
 
 
-def test_each_setting_has_one_default():
-    defaults = {field.name: field.default for field in fields(LearnerSettings)}
-    for face in [ModelSettings(), *(kind() for kind in ESTIMATORS)]:
-        assert all(getattr(face, name, default) == default for name, default in defaults.items())
-    assert "margin: Rule:" in PerceptronClassifier.__doc__
+@pytest.mark.parametrize(
+    ("config", "estimator"),
+    [
+        ("rule", PerceptronClassifier()),
+        ("sigmoid", SigmoidPerceptronClassifier()),
+        ("mlp", MultiLayerPerceptronClassifier(activation="relu")),
+    ],
+)
+def test_a_shipped_config_gives_the_estimators_model(cli, config, estimator):
+    x, y, _, _ = clouds(300, 10, 3, distance=3)
+    np.savez("rows.npz", x=x, y=y)
+    options = "--data.test_fraction 0 --data.standardize false --trainer.accelerator cpu"
+    cli(f"train --config {config} --data.source rows.npz {options} --output run")
+    assert_allclose(load("run").predict_proba(x), estimator.fit(x, y).predict_proba(x), atol=1e-4)

@@ -36,6 +36,7 @@ problems = st.builds(
     dtype=st.sampled_from([torch.float32, torch.float64]),
     row_dtype=st.sampled_from([torch.float32, torch.float64, torch.bfloat16, torch.int8]),
     seed=st.integers(0, 1000),
+    noise=st.sampled_from([0, 0, 3, 8]),
 )
 
 # Limits so low that small problems cross block boundaries and leave blocks unsettled.
@@ -59,12 +60,12 @@ def zero_weights(units, features, device="cpu"):
 
 
 def train(x, y, units, rule, name, row_weights=None, epochs=1, device="cpu"):
-    """The flags of the last epoch, then the weights and their lags."""
+    """The flags and leads of the last epoch, then the weights and their lags."""
     weights = zero_weights(units, x.shape[1], device)
     batch = Batch.checked(x, y, row_weights, features=x.shape[1], units=units)
     for _ in range(epochs):
-        updated = kernels.run(batch, weights, rule, name)
-    return [tensor.cpu() for tensor in (updated, *weights.named().values())]
+        updated, leads, _ = kernels.run(batch, weights, rule, name)
+    return [tensor.cpu() for tensor in (updated, leads, *weights.named().values())]
 
 
 @settings(max_examples=200)
@@ -82,9 +83,10 @@ def test_standardised_rows_equal_the_reference(device, problem, limits, is_spars
     x, y, row_weights, _ = replace(problem, row_dtype=torch.float32).data()
     random = torch.Generator().manual_seed(problem.seed)
     scale = 2.0 ** torch.randint(-1, 2, (problem.features,), generator=random)
-    shift = torch.randint(-2, 3, (problem.features,), generator=random).float() * (not keeps_zeros)
-    standardizer = Standardizer(scale, shift, 4.0 * problem.features, keeps_zeros)
-    rule = Rule(0.25, problem.margin, "ovr" if problem.mode == "ovr" else "joint", standardizer)
+    center = torch.randint(-2, 3, (problem.features,), generator=random).float() * (not keeps_zeros)
+    standardizer = Standardizer(center, scale, limit=4.0)
+    multiclass = "ovr" if problem.mode == "ovr" else "joint"
+    rule = Rule(0.25, problem.margin, multiclass, standardizer, problem.noise, problem.seed)
     job = sparse(x) if is_sparse else x, y, problem.units
 
     with mock.patch.multiple(backend, **limits):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from contextlib import contextmanager
+from dataclasses import replace
 from types import FunctionType
 from unittest import mock
 
@@ -19,8 +20,9 @@ from sklearn import linear_model
 
 from perceptron_torch import Perceptron, PerceptronRule, kernels
 from perceptron_torch.inputs import rows
+from perceptron_torch.kernels import noise, sums
 from perceptron_torch.kernels.cpu import backend as cpu
-from perceptron_torch.kernels.cpu import gathering, team
+from perceptron_torch.kernels.cpu import team
 from perceptron_torch.kernels.cpu.compiling import compiled
 from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
 
@@ -35,6 +37,7 @@ problems = st.builds(
     bias=st.booleans(),
     weighted=st.booleans(),
     seed=st.integers(0, 1000),
+    noise=st.sampled_from([0, 0, 3, 8]),
 )
 
 
@@ -190,13 +193,35 @@ def _double(number):
     return 2 * number
 
 
-@pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (3, "multilabel")])
-def test_rows_gathered_ahead(units, mode):
-    problem = Problem(300, 9, units, mode, weighted=True)
-    watched = mock.Mock(wraps=gathering.gathered_ahead)
-    limits = {"UNCACHED_BYTES": 0, "BUFFER_BYTES": 1000, "gathered_ahead": watched}
-    with threads(2), mock.patch.multiple(gathering, **limits):
-        assert_same_bits(problem.train(), problem.train(backend="reference"))
-        with pytest.raises(ValueError, match="row 35 contains NaN"):
-            problem.train(prepare=lambda x: x.index_fill(0, torch.tensor(35), torch.nan))
-    assert watched.call_count == 3
+@pytest.mark.parametrize("scores", [[0.7], [0.0, 1.0, -0.5]], ids=["sigmoid", "softmax"])
+def test_a_noisy_step_is_on_average_the_smooth_function(scores):
+    scores = torch.tensor(scores)
+    noisy = scores + noise.draws(len(scores) > 1, 5, 0, noise.PERIOD, torch.zeros(len(scores), 1))
+    if len(scores) == 1:
+        assert (noisy > 0).float().mean() == pytest.approx(scores.sigmoid().item(), abs=0.01)
+    else:
+        shares = noisy.argmax(dim=1).bincount() / len(noisy)
+        torch.testing.assert_close(shares, scores.softmax(dim=0), atol=0.02, rtol=0)
+
+
+@pytest.mark.parametrize("units", [1, 5])
+def test_noise_goes_on_past_the_end_of_its_table_and_follows_the_seed(units):
+    problem = Problem(60, 7, units, noise=8, average=False, seed=noise.PERIOD - 20)
+    expected = problem.train(backend="reference")
+    assert_same_bits(problem.train(batch=7), expected)
+    assert not torch.equal(replace(problem, noise=0).train()[1], expected[1])
+
+
+@pytest.mark.parametrize("clips", [False, True])
+@pytest.mark.parametrize(
+    "prepare",
+    [torch.clone, torch.Tensor.half, torch.Tensor.long, lambda x: rows.as_rows(x.to_sparse())],
+    ids=["float32", "float16", "int64", "sparse"],
+)
+def test_column_sums_equal_the_plain_ones(device, prepare, clips):
+    x, _, _, order = Problem(63, 21).data()
+    origin = np.arange(21.0) % 3
+    window = sums.Window(origin, origin - 1.5, origin + 1, clips)
+    with threads(2):
+        actual = sums.column_sums(prepare(x).to(device), order[:50].to(device), window)
+    np.testing.assert_array_equal(actual, sums.plain_sums(x[order[:50]], window))

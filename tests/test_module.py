@@ -48,13 +48,29 @@ def test_the_kept_weights_equal_the_estimators_and_are_the_ones_judged(device, k
 @pytest.mark.parametrize("classes", [2, 3])
 def test_the_default_rule_is_the_estimators_at_any_batch_size(batch_size, classes):
     x, y = torch.randn(1500, 30) * torch.logspace(-2, 2, 30) + 5, torch.arange(1500) % classes
-    x[:, 0], x[:, 1], x[77, 1] = x[:, 0] + 0.02 * y, 0, 3  # The sample misses feature 1.
-    expected = PerceptronClassifier(shuffle=False).fit(x, y)
-    module = PerceptronModule(Perceptron(30, len(expected.coef_)))
+    x[:, 0], x[:, 1], x[77, 1] = x[:, 0] + 0.02 * y, 0, 3  # Feature 1 is filled once.
+    expected = PerceptronClassifier(shuffle=False, patience=None, max_iter=6).fit(x, y)
+    module = PerceptronModule(Perceptron(30, len(expected.coef_)), patience=None)
     batches = list(zip(x.split(batch_size), y.split(batch_size), strict=True))
-    trainer(100).fit(module, DataLoader(batches, batch_size=None))
+    trainer(6).fit(module, DataLoader(batches, batch_size=None))
     assert_same_bits(module.layer.state_dict(), expected.layer_.state_dict())
-    assert module.stop_reason == expected.stop_reason_ == "plateau"
+
+
+@pytest.mark.parametrize("kind", [Perceptron, SigmoidPerceptron])
+def test_the_validation_loader_ends_training_and_without_one_the_epochs_are_fixed(kind):
+    y = torch.arange(6000) % 3
+    x = torch.randn(6000, 200) + 0.06 * torch.randn(3, 200)[y]
+    training, validation = (
+        loader(x[part], y[part], batch_size=200) for part in (slice(4000), slice(4000, None))
+    )
+    settings = {} if kind is Perceptron else {"batch_size": 16}
+    judged, unjudged = (PerceptronModule(kind(200, 3), **settings) for _ in range(2))
+    trainer(50).fit(judged, training, [validation, training])
+    trainer(50).fit(unjudged, training)
+    assert judged.stop_reason == "plateau" and len(judged.history) < 10
+    assert (unjudged.stop_reason, len(unjudged.history)) == ("epoch_limit", 10)
+    accuracy = (judged.layer.predict(x[4000:]) == y[4000:]).float().mean()
+    assert judged.history[-1]["validation_accuracy"] == pytest.approx(float(accuracy))
 
 
 def test_an_epoch_without_updates_ends_training_with_separating_weights():
@@ -88,7 +104,7 @@ def test_cutting_batches_into_steps_equals_plain_sgd():
         torch.testing.assert_close(module.layer.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "64-true"])
+@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true"])
 @pytest.mark.parametrize("batch_size", [None, 8])
 def test_every_model_learns_in_every_precision(device, precision, batch_size):
     for layer in Perceptron(7, 3), SigmoidPerceptron(7, 3), MultiLayerPerceptron(7, [16], 3):

@@ -37,7 +37,7 @@ def trained(layer, batches, epochs=3, **settings):
         (Perceptron(7, 3), {"method": "sgd", "margin": 1}, "margin=1 has no effect on SGD"),
         (SigmoidPerceptron(7, 3), {"multiclass": "banana"}, "multiclass must be"),
         (SigmoidPerceptron(7, 3), {"mix_every": 4}, "no effect"),
-        (Perceptron(7, 3), {"class_weight": {3: 2}}, "not classes"),
+        (Perceptron(7, 3), {"class_weight": {3: 2}}, "names 3, but the classes are"),
         (MultiLayerPerceptron(7, 4, 3), {"method": "rule"}, "hidden layers"),
     ],
 )

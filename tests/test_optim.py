@@ -75,7 +75,7 @@ def test_skipped_rows_are_absent(margin, units):
 def test_the_automatic_margin_follows_the_rows_and_the_rate():
     x, y, _, _ = Problem(rows=200).data()
     x = (x >= 0) * 2.0 - 1  # Each row's squared length is 7, so one update is 2 · lr · 7.
-    (layer, rule), (twin, explicit) = (Problem(margin=m).learner() for m in ("auto", 3.5))
+    (layer, rule), (twin, explicit) = (Problem(margin=m).learner() for m in ("auto", 3 * 3.5))
     assert rule.step(inputs=x, targets=y) == explicit.step(inputs=x, targets=y)
     assert_same_bits(layer.weight, twin.weight)
 

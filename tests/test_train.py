@@ -79,7 +79,7 @@ def test_an_earlier_run_is_never_overwritten_and_its_config_repeats_it(cli):
         ("--data.source absent.csv", "absent.csv: no such file"),
         ("--data.source iris --data.label colour", "no column 'colour'"),
         ("--model.lr -1", "lr must be"),
-        ("--model.kind sigmoid --model.keep average", "for the rule"),
+        ("--model.kind sigmoid --model.noise 1", "model.noise=1.0 has no effect"),
         ("--config rule --model.weight_decay 10", "model.weight_decay=10.0 has no effect"),
         ("--config mlp --model.kind sigmoid --model.activation relu", "has no effect"),
         ("--data.source iris --model.initial_weights [1,2]", "4 weights and then the bias"),
@@ -120,13 +120,28 @@ def test_five_epochs_resumed_for_five_more_equal_ten(cli, options):
         assert metrics("halves")["epochs"] == 10
 
 
+@pytest.mark.parametrize(("config", "rows"), [("rule", 600), ("rule", 6000), ("mlp", 600)])
+def test_a_run_with_held_out_rows_resumes_to_the_same_bits(cli, config, rows):
+    random = np.random.default_rng(0)
+    y = np.arange(rows) % 3
+    np.savez("rows.npz", x=random.normal(size=(rows, 8)) + 4 * np.eye(8)[y], y=y)
+    line = (
+        f"train --config {config} --data.source rows.npz --data.test_fraction 0 --resume --output"
+    )
+    cli(f"{line} whole --trainer.max_epochs 7")
+    for epochs in 2, 4, 7, 7:
+        cli(f"{line} parts --trainer.max_epochs {epochs}")
+    assert contents("parts")["model.safetensors"] == contents("whole")["model.safetensors"]
+    assert metrics("parts")["validation_accuracy"] > 0.98
+
+
 def test_resuming_something_else_is_refused(cli):
     birds(900).to_csv("data.csv", index=False)
-    line = "train --data.source data.csv --output run --resume true"
+    line = "train --config rule --data.source data.csv --output run --resume true"
     cli(line)
     epochs = metrics("run")["epochs"]
     cli(f"{line} --trainer.max_epochs 500")
-    assert metrics("run")["epochs"] == epochs < 100  # It had stopped for a reason.
+    assert metrics("run")["epochs"] == epochs < 400  # It had stopped for a reason.
     before = contents("run")
     assert "model.kind was 'perceptron', not 'mlp'" in cli(f"{line} --model.kind mlp", status=1)
     birds(900).assign(mass=lambda frame: frame.mass[::-1].values).to_csv("data.csv", index=False)
@@ -163,7 +178,7 @@ def test_sparse_files_and_rows_on_disk_train_every_model(cli, kind):
 
 def test_train_gives_the_estimators_model(cli):
     cli("train --config rule --seed 3 --output run --trainer.accelerator cpu")
-    train = load_dataset(DataSettings(), seed=3).train
+    train = load_dataset(DataSettings(validation_fraction=0), seed=3).train
     expected = PerceptronClassifier(random_state=3).fit(train.x, train.y)
     assert_same_bits(load("run").layer.state_dict(), expected.layer_.state_dict())
     assert load("run").temperature == pytest.approx(expected.temperature_)
@@ -173,7 +188,7 @@ def test_a_damaged_checkpoint_is_refused(cli):
     line = "train --data.source iris --output run --resume true"
     cli(line)
     path = Path("run/checkpoint.ckpt")
-    weight = load("run").layer.weight.detach().numpy().tobytes()
+    weight = torch.load(path)["state_dict"]["layer.weight"].numpy().tobytes()
     path.write_bytes(path.read_bytes().replace(weight, bytes([weight[0] ^ 1]) + weight[1:]))
     assert "damaged" in cli(line, status=1)
 

@@ -12,10 +12,12 @@ import torch
 import triton
 import triton.language as tl
 from problems import Problem, assert_same_bits
+from test_fixed_point import train
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
+from perceptron_torch.kernels import Rule
 from perceptron_torch.kernels.triton import backend, requirements
 
 MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint")]
@@ -36,6 +38,7 @@ def interpret():
             MODES, [None, 0, 2.5], [True, False]
         ):
             options = {"average": extras, "weighted": extras, "bias": extras or margin is None}
+            options["noise"] = 4 * (margin == 2.5)
             check(Problem(*next(sizes), units, mode, margin, **options))
         for mode in "joint", "ovr":
             problem = Problem(40, 9, 3, mode)
@@ -45,6 +48,10 @@ def interpret():
             for row_dtype in torch.float16, torch.bfloat16, torch.int8:
                 check(replace(problem, row_dtype=row_dtype))
             check_bad_numbers(problem)
+        for units, mode in MODES:
+            x, y, _, _ = Problem(40, 9, units, mode).data()
+            job = x, y, units, Rule(0.25, 2, "ovr" if mode == "ovr" else "joint", noise=4)
+            assert_same_bits(train(*job, "triton"), train(*job, "reference"))  # With the leads.
         check_that_no_argmax_sees_nan()
 
     # A row past element 2^31. Only the pages that are touched take memory.

@@ -33,6 +33,7 @@ def features(estimator: Any, X: Any, reset: bool) -> Tensor:
             )
         validate_data(estimator, X, reset=reset, skip_check_array=True)
     else:
+        _require_numeric_columns(X)
         is_narrow = getattr(getattr(X, "dtype", None), "itemsize", 8) <= 2
         dtypes = _FLOATS[1:] if is_narrow else _FLOATS
         options = {"accept_sparse": "csr", "dtype": dtypes, "ensure_all_finite": False}
@@ -40,6 +41,17 @@ def features(estimator: Any, X: Any, reset: bool) -> Tensor:
     if x.is_sparse_csr and not reset:
         rows.require_valid_sparse(x)
     return x
+
+
+def _require_numeric_columns(X: Any) -> None:
+    for name, dtype in X.dtypes.items() if hasattr(getattr(X, "dtypes", None), "items") else ():
+        try:
+            dtype.kind in "biuf" or np.asarray(X[name], float)
+        except (ValueError, TypeError):
+            raise ValueError(
+                f"the column {name!r} holds text or dates, and an estimator takes only numbers: "
+                "encode it with a ColumnTransformer, or give the file to the train command"
+            ) from None
 
 
 def on_host(values: Any) -> Any:
@@ -51,11 +63,18 @@ def labels(estimator: Any, y: Any) -> np.ndarray:
         raise ValueError(
             f"{type(estimator).__name__} requires y to be passed, but the target y is None"
         )
-    y = on_host(y)
-    return y if type(y) is np.ndarray and y.ndim == 1 else column_or_1d(y, warn=True)
+    y = np.asarray(y.toarray() if hasattr(y, "toarray") else on_host(y))
+    if y.ndim == 2 and y.shape[1] > 1:
+        if y.dtype.kind not in "biuf" or ((y != 0) & (y != 1)).any():
+            raise ValueError("a matrix y gives several labels a row, and must hold only 0 and 1")
+        return y
+    return y if y.ndim == 1 else column_or_1d(y, warn=True)
 
 
 def classes_of(y: np.ndarray) -> np.ndarray:
+    """The labels, sorted. Those of a matrix are its columns' numbers."""
+    if y.ndim == 2:
+        return np.arange(y.shape[1])
     try:
         classes = _distinct(y)
     except TypeError as error:
@@ -81,15 +100,13 @@ def _distinct(y: np.ndarray) -> np.ndarray:
     return np.union1d(guess, y[unseen]) if np.any(unseen) else guess
 
 
-def label_positions(y: np.ndarray, classes: np.ndarray, count: int) -> np.ndarray:
-    if len(y) != count:
-        raise ValueError(f"X has {count} rows, but y has {len(y)} labels")
+def label_positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
     if len(classes) == 2:
         indices = y == classes[1]
         known = indices | (y == classes[0])
     elif y.dtype == object or classes.dtype == object:
         places = {label: place for place, label in enumerate(classes.tolist())}
-        indices = np.fromiter((places.get(label, -1) for label in y.tolist()), np.int32, count)
+        indices = np.fromiter((places.get(label, -1) for label in y.tolist()), np.int32, len(y))
         known = indices >= 0
     else:
         indices = np.searchsorted(classes[:-1], y).astype(np.int32)
@@ -100,9 +117,10 @@ def label_positions(y: np.ndarray, classes: np.ndarray, count: int) -> np.ndarra
     return indices
 
 
-def declared_classes(estimator: Any, classes: Any) -> np.ndarray:
+def declared_classes(estimator: Any, classes: Any, y: np.ndarray) -> np.ndarray:
     """The `classes` of a partial_fit, which may be left out once the estimator knows them."""
     known = getattr(estimator, "classes_", None)
+    classes = classes_of(y) if y.ndim == 2 else classes
     if classes is None and known is None:
         raise ValueError("the first call of partial_fit needs classes=, all labels that may come")
     declared = np.asarray(known) if classes is None else classes_of(labels(estimator, classes))
@@ -121,28 +139,15 @@ def sample_weights(given: Any, count: int) -> Any:
     return weights
 
 
-def class_weight_by_index(class_weight: Any, classes: np.ndarray) -> Any:
-    if not isinstance(class_weight, dict):
-        return class_weight
-    known = classes.tolist()
-    strangers = set(class_weight) - set(known)
-    # A fold may lack a rare class, but then the other classes all have a weight.
-    if strangers and not set(known) <= set(class_weight):
-        raise ValueError(f"class_weight names {strangers}, which are not among {classes}")
-    return {
-        index: class_weight[label] for index, label in enumerate(known) if label in class_weight
-    }
-
-
 def starting_weights(
     own: list[Tensor],
     earlier: list[Tensor] | None,
     coef_init: Any = None,
     intercept_init: Any = None,
-) -> list[Tensor] | None:
+) -> list[Tensor]:
     """The `earlier` weights or the given ones, checked and made like a learner's `own`."""
     if earlier is None and coef_init is None and intercept_init is None:
-        return None
+        return []
     given: list[Any] = list(earlier or map(torch.zeros_like, own))
     if len(own) > 2 and (coef_init is not None or intercept_init is not None):
         raise ValueError("coef_init and intercept_init are for a model without hidden layers")

@@ -1,9 +1,8 @@
 """The one form in which rows travel from a user to a kernel."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from typing import Any, Self
 
 import numpy as np
@@ -29,6 +28,7 @@ class Batch:
     kind: TargetKind
     row_weights: Tensor | None = None  # (rows,); each multiplies its row's step.
     order: Tensor | None = None  # The int64 numbers of the rows to visit; `None` is all, in turn.
+    is_standardized: bool = False  # Already, by the learner that it is meant for.
 
     @classmethod
     def checked(
@@ -66,17 +66,17 @@ class Batch:
     @classmethod
     def joined(cls, batches: Sequence[Self]) -> Self:
         """Gathered batches, end to end."""
-        x, targets = (
-            rows.concatenated([b.x for b in batches]),
-            torch.cat([b.targets for b in batches]),
-        )
+        if len(batches) == 1:
+            return batches[0]
+        x = rows.concatenated([batch.x for batch in batches])
+        targets = torch.cat([batch.targets for batch in batches])
         if all(batch.row_weights is None for batch in batches):
-            return cls(x, targets, batches[0].kind)
+            return replace(batches[0], x=x, targets=targets)
         weights = [
             torch.ones(len(b), device=x.device) if b.row_weights is None else b.row_weights
             for b in batches
         ]
-        return cls(x, targets, batches[0].kind, torch.cat(weights))
+        return replace(batches[0], x=x, targets=targets, row_weights=torch.cat(weights))
 
     def only(self, present: Tensor) -> Self:
         """Without the visits to rows where `present` is false."""
@@ -95,15 +95,19 @@ class Batch:
             places = rows.numbered(*places.indices(len(self))[:2], self.x.device)
         return replace(self, order=places)
 
-    def gathered(self, places: slice | Tensor = slice(None), as_dense: bool = False) -> Self:
+    def gathered(self, places: slice | Tensor = slice(None)) -> Self:
         """The visits at these places, as rows of their own in visiting order."""
         index = places if self.order is None else rows.take(self.order, places)
         row_weights = None if self.row_weights is None else rows.take(self.row_weights, index)
-        x, targets = (
-            (rows.dense if as_dense else rows.take)(self.x, index),
-            rows.take(self.targets, index),
-        )
-        return type(self)(x, targets, self.kind, row_weights)
+        x, targets = rows.take(self.x, index), rows.take(self.targets, index)
+        return type(self)(x, targets, self.kind, row_weights, None, self.is_standardized)
+
+    def visited(self, values: Tensor | None) -> Any:
+        """A value for each row, as a NumPy array with a value for each visit."""
+        if values is None:
+            return None
+        on_host = values.cpu().numpy()
+        return on_host if self.order is None else on_host[self.order.cpu().numpy()]
 
     def slabs(self, width: int = 0, budget: int = rows.SLAB_BYTES) -> Iterator[Self]:
         """`gathered`, in pieces that leave room for `width` numbers a row."""
@@ -128,18 +132,6 @@ class Batch:
         if self.kind is TargetKind.CLASSES:
             return self.targets
         return (self.targets[:, 0] > 0).to(torch.uint8) if self.targets.shape[1] == 1 else None
-
-
-@dataclass(frozen=True)
-class Converted:
-    """A loader's batches as `Batch`es, made anew each time they are read."""
-
-    source: Iterable[Any]
-    convert: Callable[[Any], Batch]
-    limit: int | None = None
-
-    def __iter__(self) -> Iterator[Batch]:
-        return map(self.convert, islice(self.source, self.limit))
 
 
 def _checked_rows(inputs: Any, features: int) -> Tensor:

@@ -99,7 +99,7 @@ def row_bytes(x: Tensor) -> int:
     """The mean size of a row once it is float32 or wider."""
     width = max(4, x.element_size())
     if x.is_sparse_csr:
-        return 1 + len(x.values()) * (width + 8) // max(1, x.shape[0])
+        return 4 + len(x.values()) * (width + 8) // max(1, x.shape[0])
     return max(1, x.shape[1]) * width
 
 
@@ -118,11 +118,7 @@ def take(x: Tensor, index: Tensor | slice) -> Tensor:
     if not x.is_sparse_csr:
         return x[index] if isinstance(index, slice) else x.index_select(0, index.to(x.device))
     if isinstance(index, slice):
-        start, stop, _ = index.indices(x.shape[0])
-        starts = x.crow_indices()[start : stop + 1]
-        entries = slice(int(starts[0]), int(starts[-1]))
-        shape = stop - start, x.shape[1]
-        return csr(starts - entries.start, x.col_indices()[entries], x.values()[entries], shape)
+        return _rows_between(x, *index.indices(x.shape[0])[:2], x.crow_indices())
     index = index.to(x.device)
     first = x.crow_indices()[index].long()
     lengths = x.crow_indices()[index + 1] - first
@@ -135,22 +131,36 @@ def take(x: Tensor, index: Tensor | slice) -> Tensor:
     return csr(starts, columns, x.values().index_select(0, places), (len(index), x.shape[1]))
 
 
-def dense(x: Tensor, index: Tensor | slice) -> Tensor:
-    """`take(x, index).to_dense()`, which SciPy does several times faster than torch."""
-    if not (x.is_sparse_csr and x.is_cpu and x.dtype in (torch.float32, torch.float64)):
-        return take(x, index).to_dense()
+def with_stored_columns(x: Tensor, is_wanted: Tensor) -> Tensor:
+    """CSR rows on the CPU, with an entry in every row for the wanted columns, even if it is 0."""
+    wanted = np.flatnonzero(is_wanted.numpy())
+    if len(wanted) == 0:
+        return x
     from scipy import sparse
 
-    parts = x.values().numpy(), x.col_indices().numpy(), x.crow_indices().numpy()
-    chosen = index if isinstance(index, slice) else index.cpu().numpy()
-    return torch.from_numpy(sparse.csr_array(parts, x.shape)[chosen].toarray())
+    count, values = x.shape[0], x.values().to(torch.promote_types(x.dtype, torch.float32)).numpy()
+    given = sparse.csr_array((values, x.col_indices().numpy(), x.crow_indices().numpy()), x.shape)
+    # SciPy drops a sum that is 0, so the added entries are imaginary until they are in place.
+    marks = np.full(count * len(wanted), 1j, np.complex64)
+    starts = np.arange(count + 1) * len(wanted)
+    total = given + sparse.csr_array((marks, np.tile(wanted, count), starts), x.shape)
+    return csr(*map(as_rows, (total.indptr, total.indices, total.data.real.copy())), x.shape)
 
 
 def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
     """`x.split(sizes)`, for sparse rows too."""
     if not x.is_sparse_csr:
         return x.split(sizes)
-    return [take(x, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
+    starts = x.crow_indices().tolist()  # One wait for the device, and not two for each part.
+    return [_rows_between(x, *ends, starts) for ends in pairwise(accumulate(sizes, initial=0))]
+
+
+def _rows_between(x: Tensor, start: int, stop: int, starts: Any) -> Tensor:
+    entries = slice(int(starts[start]), int(starts[stop]))
+    own_starts = x.crow_indices()[start : stop + 1] - entries.start
+    return csr(
+        own_starts, x.col_indices()[entries], x.values()[entries], (stop - start, x.shape[1])
+    )
 
 
 def concatenated(parts: Sequence[Tensor]) -> Tensor:
@@ -164,28 +174,20 @@ def concatenated(parts: Sequence[Tensor]) -> Tensor:
     return csr(starts, places, values, (len(lengths), parts[0].shape[1]))
 
 
-def columns(x: Tensor, features: Tensor) -> Tensor:
-    """`x[:, features]`, dense."""
-    if not x.is_sparse_csr:
-        return x.index_select(1, features)
-    values = x.values().new_zeros(x.shape[0], len(features))
-    if len(features):
-        place_of = features.new_full(x.shape[1:], -1)
-        place_of[features] = torch.arange(len(features), device=x.device)
-        places = place_of.index_select(0, x.col_indices())
-        entries = (places >= 0).nonzero()[:, 0]
-        owners = torch.searchsorted(x.crow_indices().long(), entries, right=True) - 1
-        values.index_put_((owners, places[entries]), x.values()[entries], accumulate=True)
-    return values
-
-
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. From pinned memory a GPU fetches it while the host goes on."""
     if tensor.device == device:
         return tensor
-    if device.type == "cuda" and tensor.is_cpu and not tensor.is_sparse_csr:
+    is_slab = not tensor.is_sparse_csr and tensor.numel() * tensor.element_size() <= SLAB_BYTES
+    if device.type == "cuda" and tensor.is_cpu and is_slab:  # Pinned memory is never given back.
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def converted(tensor: Tensor, like: Tensor) -> Tensor:
+    """`tensor.to(like)`, narrowed first and widened last, so that fewer bytes travel."""
+    tensor = tensor.to(like.dtype) if tensor.dtype == torch.float64 else tensor
+    return send(tensor, like.device).to(like.dtype)
 
 
 def joined(parts: Iterable[Tensor]) -> Tensor:
@@ -196,15 +198,17 @@ def joined(parts: Iterable[Tensor]) -> Tensor:
     return torch.from_numpy(np.asarray(whole))
 
 
-def class_sums(x: Tensor, labels: Tensor, classes: int) -> Tensor:
+def class_sums(x: Tensor, labels: Tensor, classes: int, weights: Tensor | None = None) -> Tensor:
     """The sum of each class's rows, (classes, features), in float32 or wider."""
     dtype = torch.promote_types(x.dtype, torch.float32)
     sums = torch.zeros(classes, x.shape[1], dtype=dtype, device=x.device)
+    weights = sums.new_ones(len(labels)) if weights is None else weights.to(sums)
     if x.is_sparse_csr:
-        owners = labels.repeat_interleave(x.crow_indices().diff())
-        return sums.index_put_((owners, x.col_indices()), x.values().to(dtype), accumulate=True)
+        owners = torch.repeat_interleave(x.crow_indices().diff())
+        values = x.values() * weights[owners]
+        return sums.index_put_((labels[owners], x.col_indices()), values, accumulate=True)
     for part in slabs(len(x), row_bytes(x)):
-        sums += torch.zeros_like(sums).index_add_(0, labels[part], x[part].to(dtype))
+        sums += torch.zeros_like(sums).index_add_(0, labels[part], x[part] * weights[part, None])
     return sums
 
 
@@ -268,9 +272,13 @@ def fits_on(x: Tensor, device: torch.device) -> bool:
     """Whether to keep rows on `device`. Those that do not fit are streamed to it."""
     if x.device == device:
         return True
+    size = x.shape[0] * row_bytes(x) if x.is_sparse_csr else x.numel() * x.element_size()
+    if device.type == "mps" and not x.is_sparse_csr:
+        return size < 0.6 * (
+            torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+        )
     if device.type != "cuda":
         return device.type == "cpu" or not x.is_sparse_csr
-    size = x.shape[0] * row_bytes(x) if x.is_sparse_csr else x.numel() * x.element_size()
     free, _ = torch.cuda.mem_get_info(device)
     # The driver counts as taken what torch has cached, though torch can use it again.
     free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import Protocol, Self
+from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from torch import Tensor
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import TargetKind
+from perceptron_torch.kernels import noise
 from perceptron_torch.kernels.standardizer import Standardizer
 
 WEIGHT_DTYPES = (torch.float32, torch.float64)
@@ -25,9 +26,12 @@ class Rule:
     margin: float | None = None
     multiclass: str = "joint"
     standardizer: Standardizer | None = None  # If set, the rule runs on the rows it makes.
+    noise: float = 0.0
+    seed: int = 0
 
     def __post_init__(self) -> None:
-        for name, value in ("lr", self.lr), ("margin", 0 if self.margin is None else self.margin):
+        margin = 0 if self.margin is None else self.margin
+        for name, value in ("lr", self.lr), ("margin", margin), ("noise", self.noise):
             if not isinstance(value, float | Real) or not 0 <= float(value) < math.inf:
                 raise ValueError(f"{name} must be a finite number of 0 or more, not {value!r}")
         if self.multiclass not in ("joint", "ovr"):
@@ -36,6 +40,20 @@ class Rule:
     def is_joint_for(self, batch: Batch) -> bool:
         """Signs say for each unit what it should do, so those units learn alone."""
         return self.multiclass == "joint" and batch.kind is TargetKind.CLASSES
+
+    def noise_for(self, batch: Batch, visit: int, count: int, weight: Tensor) -> Tensor:
+        """What is added to the scores of `count` visits from number `visit` on: (count, units)."""
+        return self.noise * noise.draws(self.is_joint_for(batch), self.seed, visit, count, weight)
+
+
+class Outcome(NamedTuple):
+    """What became of each visit."""
+
+    updated: Tensor  # Whether it called for an update.
+    # How far the right answer was ahead, noise included: the true class's score less the best
+    # wrong one, or for units that learn alone the least of their y·f.
+    leads: Tensor
+    is_finite: Tensor | bool  # Whether every score was.
 
 
 @dataclass
@@ -97,17 +115,16 @@ class Backend(Protocol):
     """A module that runs the rule."""
 
     STANDARDIZES: bool
-    """Whether `run` applies `rule.standardizer`. If not, it gets standardised rows and none."""
+    """Whether `run` applies `rule.standardizer` to dense rows. Others reach it standardised."""
 
     def reads_in_place(self, x: Tensor, weight: Tensor) -> bool:
         """Whether it takes these rows as they are. Others reach it converted, a slab at a time."""
 
-    def run(self, batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor | bool]:
+    def run(self, batch: Batch, weights: Weights, rule: Rule) -> Outcome:
         """Run the rule over the rows `batch.order`, which is given and may repeat rows.
 
-        Changes `weights` in place, except for `seen`. Returns whether each place in the order
-        called for an update (bool), and whether every score was finite. Row weights are in the
-        weights' dtype, and a row of weight 0 calls for no update.
+        Changes `weights` in place, except for `seen`, which is the first visit's number. Row
+        weights are in the weights' dtype, and a row of weight 0 calls for no update.
         """
 
     def apply(

@@ -14,15 +14,15 @@ from torch import Tensor
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import backends
-from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Backend, Rule, Weights
+from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Backend, Outcome, Rule, Weights
 
 # Compiled code cannot be interrupted, so each call is kept to about a second's work.
 _PRODUCTS_PER_CALL = 1 << 34
 _ROWS_PER_CALL = 1 << 22
 
 
-def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Tensor:
-    """Train `weights` in place. Returns whether each visit called for an update.
+def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Outcome:
+    """Train `weights` in place.
 
     After an error the weights are spoiled, and the caller must restore or drop them.
     """
@@ -32,19 +32,18 @@ def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Te
             "round its updates away; the rows may be half precision"
         )
     if len(batch) == 0:
-        return torch.zeros(0, dtype=torch.bool)
+        return Outcome(torch.zeros(0, dtype=torch.bool), torch.zeros(0), True)
     module, device = backends.choose(backend, batch.x, weights.weight)
     in_place = device == weights.weight.device and _is_laid_out(weights, batch.x)
     working = weights if in_place else weights.map(lambda t: t.to(device).contiguous())
     if rule.standardizer is not None and not in_place:
         rule = replace(rule, standardizer=rule.standardizer.to(device))
 
-    flags, verdicts = [], []
+    outcomes = []
     for piece, piece_rule in _pieces(batch, rule, working.weight, module):
-        updated, finite = module.run(piece, working, piece_rule)
-        working.seen += updated.shape[0]
-        flags.append(updated)
-        verdicts.append(finite)
+        outcomes.append(module.run(piece, working, piece_rule))
+        working.seen += len(piece)
+    updated, leads, verdicts = zip(*outcomes, strict=True)
 
     # A NaN or infinite feature spoils its scores even where the weight is 0.
     if not (all(verdicts) and _stayed_finite(working, batch.x)):
@@ -55,7 +54,9 @@ def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Te
         )
     if not in_place:
         weights.copy_(working)
-    return flags[0] if len(flags) == 1 else torch.cat(flags)
+    return (
+        outcomes[0] if len(outcomes) == 1 else Outcome(torch.cat(updated), torch.cat(leads), True)
+    )
 
 
 def scores(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
@@ -93,29 +94,23 @@ def _pieces(
 ) -> Iterator[tuple[Batch, Rule]]:
     """The work in pieces that `module` can read, copying a slab at a time where it must."""
     x, device, standardizer = batch.x, weight.device, rule.standardizer
-    # Not every device has sparse tensors to standardise.
-    stays_sparse = standardizer is None or (standardizer.keeps_zeros and weight.is_cpu)
-    fills_zeros = x.is_sparse_csr and not stays_sparse
-    standardizes_here = standardizer is not None and not module.STANDARDIZES
-    in_place = module.reads_in_place(x, weight) and not (fills_zeros or standardizes_here)
+    if module.STANDARDIZES and not x.is_sparse_csr:
+        standardizer = None
+    in_place = standardizer is None and module.reads_in_place(x, weight)
     if batch.row_weights is not None and batch.row_weights.dtype != weight.dtype:
         batch = replace(batch, row_weights=batch.row_weights.to(weight.dtype))
 
-    for part in _parts(len(batch), x, weight, module, in_place, fills_zeros):
+    for part in _parts(len(batch), x, weight, module, in_place):
         if in_place:
             order = rows.send(_order_of(batch, part), device).contiguous()
             yield Batch(x, batch.targets, batch.kind, batch.row_weights, order), rule
             continue
-        piece = batch.gathered(part, as_dense=fills_zeros)
-        staged = _readable(piece.x, weight, module)
-        piece = replace(piece, x=staged, order=rows.numbered(0, len(piece), device)).to(device)
-        if standardizer is None or module.STANDARDIZES:
-            yield piece, rule
-            continue
-        z = standardizer.apply(piece.x)
-        damping = standardizer.damping(z)
-        row_weights = damping if piece.row_weights is None else damping * piece.row_weights
-        yield replace(piece, x=z, row_weights=row_weights), replace(rule, standardizer=None)
+        piece = batch.gathered(part)
+        if standardizer is None:
+            staged = _readable(piece.x, weight, module)
+        else:
+            staged, rule = standardizer.apply(piece.x), replace(rule, standardizer=None)
+        yield replace(piece, x=staged, order=rows.numbered(0, len(piece), device)).to(device), rule
 
 
 def _order_of(batch: Batch, part: slice) -> Tensor:
@@ -125,14 +120,14 @@ def _order_of(batch: Batch, part: slice) -> Tensor:
 
 
 def _parts(
-    count: int, x: Tensor, weight: Tensor, module: Backend, in_place: bool, as_dense: bool = False
+    count: int, x: Tensor, weight: Tensor, module: Backend, in_place: bool
 ) -> Iterator[slice]:
     if in_place:
         work = rows.row_bytes(x) // 4 * weight.shape[0] if weight.is_cpu else 1
         return rows.slabs(
             count, max(work, _PRODUCTS_PER_CALL // _ROWS_PER_CALL), _PRODUCTS_PER_CALL
         )
-    size = 16 + (x.shape[1] * weight.element_size() if as_dense else rows.row_bytes(x))
+    size = 16 + rows.row_bytes(x)
     budget = rows.cached_budget(size) if backends.is_cpu_kernel(module) else rows.SLAB_BYTES
     return rows.slabs(count, size, budget)
 

@@ -5,12 +5,18 @@ from contextlib import contextmanager
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from perceptron_torch.kernels import Weights
 
 
 def is_distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def collective_device(device: torch.device) -> torch.device:
+    """Where a tensor of this device has to be for a collective. NCCL takes only CUDA tensors."""
+    return torch.device("cuda") if device.type == "cpu" and dist.get_backend() == "nccl" else device
 
 
 def is_due(steps: int, mix_every: int | None) -> bool:
@@ -35,7 +41,7 @@ def mix(weights: Weights) -> None:
         [mean * (weights.seen / max(seen, 1)) for mean in weights.averaged()] if averaging else []
     )
     sums = torch.cat([tensor.flatten() for tensor in last + shares])
-    dist.all_reduce(sums)
+    sums = _summed(sums)
 
     parts = sums.split([tensor.numel() for tensor in last + shares])
     weights.seen = -(-seen // ranks)  # One count for all, so that their averages have one rounding.
@@ -66,6 +72,10 @@ def failing_together(weights: Weights, enabled: bool) -> Iterator[Callable[[], N
 
 
 def _totals(weights: Weights, failed: bool) -> list[int]:
-    totals = torch.tensor([weights.seen, failed], device=weights.weight.device)
-    dist.all_reduce(totals)
-    return totals.tolist()
+    return _summed(torch.tensor([weights.seen, failed], device=weights.weight.device)).tolist()
+
+
+def _summed(tensor: Tensor) -> Tensor:
+    total = tensor.to(collective_device(tensor.device))
+    dist.all_reduce(total)
+    return total.to(tensor.device)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels.contract import Rule, Weights
+from perceptron_torch.kernels.contract import Outcome, Rule, Weights
 
 STANDARDIZES = False
 
@@ -25,17 +25,27 @@ def joint_errors(scores: Tensor, signs: Tensor, margin: float | None) -> Tensor:
     if margin is None:
         mistake = scores.argmax() != signs.argmax()
     else:
-        mistake = (scores * is_true).sum() - wrong_scores.max() <= margin
+        mistake = lead_of(scores, signs, is_joint=True) <= margin
     return 2 * mistake * (is_true.int() - is_rival.int())
+
+
+def lead_of(scores: Tensor, signs: Tensor, is_joint: bool) -> Tensor:
+    """How far the right answer is ahead. The last dimension of both is the units."""
+    if not is_joint:
+        return (signs * scores).amin(dim=-1)
+    is_true = signs > 0
+    return (scores * is_true).sum(dim=-1) - scores.masked_fill(is_true, -torch.inf).amax(dim=-1)
 
 
 def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return x.device == weight.device
 
 
-def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     weight, bias = weights.weight, weights.bias
-    errors_of = joint_errors if rule.is_joint_for(batch) else independent_errors
+    is_joint = rule.is_joint_for(batch)
+    errors_of = joint_errors if is_joint else independent_errors
+    leads = weight.new_zeros(len(batch))
     updated = torch.zeros(len(batch), dtype=torch.bool, device=weight.device)
     finite = torch.ones((), dtype=torch.bool, device=weight.device)
 
@@ -47,6 +57,8 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
         scores = (weight * x).sum(dim=1)
         if bias is not None:
             scores += bias
+        if rule.noise:
+            scores += rule.noise_for(batch, weights.seen + place, 1, weight)[0]
         errors = errors_of(scores, signs, rule.margin).to(weight.dtype)
         if row.row_weights is not None:
             errors *= row.row_weights[0]
@@ -62,6 +74,6 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
         if weights.bias_lag is not None:
             weights.bias_lag += late_steps
 
-        updated[place] = errors.any()
+        updated[place], leads[place] = errors.any(), lead_of(scores, signs, is_joint)
         finite &= scores.isfinite().all()
-    return updated, finite
+    return Outcome(updated, leads, finite)

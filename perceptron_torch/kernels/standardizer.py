@@ -1,5 +1,6 @@
-"""Centring and scaling as the rule sees it: applied as rows are read, so that none is stored."""
+"""Centring and scaling as training sees it: applied as rows are read, so that none is stored."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
@@ -12,28 +13,26 @@ from perceptron_torch.inputs import rows
 
 @dataclass(frozen=True)
 class Standardizer:
-    """z = x · scale + shift, for each feature."""
+    """z = (x - center) · scale for each feature, clipped to ±limit.
 
-    scale: Tensor  # (features,), in the weights' dtype.
-    shift: Tensor
-    longest: float  # A row whose ‖z‖² is larger takes a shorter step; see `damping`.
-    keeps_zeros: bool = False  # Only features that are never 0 have a shift, so CSR stays CSR.
+    The clipping keeps a wild cell from wrecking the weights. It is for training only: `to_raw`
+    folds the rest into the weights, which then take rows as they are.
+    """
+
+    center: Tensor  # (features,), in the weights' dtype.
+    scale: Tensor
+    limit: float = math.inf
 
     def apply(self, x: Tensor) -> Tensor:
-        """The standardised rows, in the weights' dtype."""
-        if x.is_sparse_csr and self.keeps_zeros:
-            columns, values = x.col_indices(), x.values().to(self.scale.dtype)
-            values = torch.addcmul(self.shift[columns], values, self.scale[columns])
-            return rows.csr(x.crow_indices(), columns, values, x.shape)
-        return torch.addcmul(self.shift, x.to_dense().to(self.scale.dtype), self.scale)
-
-    def damping(self, z: Tensor) -> Tensor:
-        """What each row's step is multiplied by, so that one wild cell cannot wreck the weights.
-
-        It is `min(1, longest / ‖z‖²)` rounded down to a power of two, which every back end
-        computes alike.
-        """
-        return (self.longest / rows.squared_lengths(z)).clamp(max=1).log2().floor().exp2()
+        """The standardised rows, in the weights' dtype. A cell that is not finite becomes NaN."""
+        if not (x.is_sparse_csr and self.scale.is_cpu):  # Not every device has sparse tensors.
+            x = rows.converted(x.to_dense(), self.scale)
+            return self._standardized(x, self.center, self.scale)
+        x = rows.with_stored_columns(x.cpu(), self.center != 0)
+        columns = x.col_indices()
+        center, scale = (each.index_select(0, columns) for each in (self.center, self.scale))
+        values = self._standardized(x.values(), center, scale)
+        return rows.csr(x.crow_indices(), columns, values, x.shape)
 
     def to_raw(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """The parameters that give raw rows the scores that these give standardised rows.
@@ -41,17 +40,27 @@ class Standardizer:
         Only the first layer changes: its weight, and the bias that follows it.
         """
         weight, *rest = (tensor.detach() for tensor in parameters)
+        weight = weight * self.scale
         if rest and rest[0].dim() == 1:
-            rest[0] = rest[0] + (weight * self.shift).sum(dim=1)
-        return [weight * self.scale, *rest]
+            rest[0] = rest[0] - self._score_of_center(weight)
+        return [weight, *rest]
 
     def from_raw(self, parameters: Sequence[Tensor]) -> list[Tensor]:
         """The inverse of `to_raw`."""
-        weight, *rest = parameters
-        weight = weight / self.scale
+        weight, *rest = (tensor.detach() for tensor in parameters)
         if rest and rest[0].dim() == 1:
-            rest[0] = rest[0] - (weight * self.shift).sum(dim=1)
-        return [weight, *rest]
+            rest[0] = rest[0] + self._score_of_center(weight)
+        return [weight / self.scale, *rest]
 
     def to(self, device: torch.device) -> Self:
-        return replace(self, scale=self.scale.to(device), shift=self.shift.to(device))
+        return replace(self, center=self.center.to(device), scale=self.scale.to(device))
+
+    def _standardized(self, x: Tensor, center: Tensor, scale: Tensor) -> Tensor:
+        x = x.to(scale.dtype)
+        # 0 · x is NaN for an infinite x, which the clipping would otherwise hide.
+        return (x - center).mul_(scale).clamp_(-self.limit, self.limit).add_(x, alpha=0)
+
+    def _score_of_center(self, weight: Tensor) -> Tensor:
+        # Not a matrix product, which TF32 or autocast would round.
+        parts = rows.slabs(len(weight), rows.row_bytes(weight))
+        return torch.cat([(weight[part] * self.center).sum(dim=1) for part in parts])

@@ -1,133 +1,215 @@
-"""The temperature that turns scores into probabilities, found without holding any row back.
+"""Rows scored by weights that had not learned from them, and the calibration that they give.
 
-Two kinds of evidence err in opposite directions. Rows scored just before they are first learned
-from are honest, but judge weights that have not finished training, so they call for too little
-confidence. Training rows scored by the final weights call for too much. A geometric mean of the
-two temperatures is close to what held-out rows would give, and costs no second fit.
+A calibration is two numbers: a factor on the scores, and one on the classes' log shares. The
+second is needed because a margin favours the frequent classes.
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels.cpu.compiling import compiled
 
-_MOST_ROWS, _FEWEST_ROWS, _MOST_SCORES = 512, 32, 1 << 20
-_ROWS_THAT_OVERFIT = 5
-_LOG2_RANGE, _HALVINGS = (-6.0, 10.0), 12
+_MOST_ROWS, _MOST_SCORES = 1024, 1 << 18  # Of a stream's latest rows.
+_FEWEST_ROWS = 32  # To move the bias by.
+_LEAST_FACTOR = 0.05  # On scores of size 1. It keeps the most probable class the predicted one.
+_SHARE_PENALTY = 0.25  # In rows. It holds the second factor near 0 until the rows say otherwise.
+_LEAST_GAIN = 2  # In log likelihood: scores that gain less over guessing may do so by chance.
 
 NO_BETTER_THAN_GUESSING = (
-    "on its own training rows, the model is no better than always predicting the most frequent "
-    "class; the features may say little about the labels, or not in a way that this model can use"
+    "the model is no better than always predicting the most frequent class; the features may say "
+    "little about the labels, or not in a way that this model can use"
 )
 
 
-def evidence_rows(units: int) -> int:
+class Factors(NamedTuple):
+    """The calibrated scores are `factor · scores + share · prior`."""
+
+    factor: float
+    share: float
+    log_loss: float
+
+
+def rows_to_keep(units: int) -> int:
     return max(_FEWEST_ROWS, min(_MOST_ROWS, _MOST_SCORES // units))
 
 
 @dataclass(frozen=True)
-class Evidence:
-    """Rows' scores, divided by the size of the weights that gave them, so that they stay usable
-    while the weights grow. It holds none of the rows' features."""
+class Scored:
+    """The scores are divided by the size of the weights that gave them, so that they stay usable
+    while the weights grow. None of the rows' features are kept."""
 
-    scores: Tensor  # (rows, units)
-    targets: Tensor  # Class indices (rows,), or signs (rows, units).
-    row_weights: Tensor | None = None
+    scores: np.ndarray  # (rows, units), float32
+    is_true: np.ndarray  # (rows, units)
+    weights: np.ndarray  # (rows,), float32
+    prior: np.ndarray  # (units,), float32. Zeros leave the bias alone.
+    is_joint: bool  # Whether the units share one softmax.
 
     @classmethod
-    def of(cls, scores: Tensor, batch: Batch) -> Self:
-        weights = None if batch.row_weights is None else batch.row_weights.to(scores)
-        return cls(scores, rows.send(batch.targets, scores.device), weights)
-
-    def followed_by(self, later: Self) -> Self:
-        """The latest rows of the two."""
-        room = evidence_rows(later.scores.shape[1]) - later.scores.shape[0]
-        if room <= 0 or self.targets.dim() != later.targets.dim():
-            return later
-        is_weighted = self.row_weights is not None or later.row_weights is not None
-        return type(self)(
-            torch.cat([self.scores[-room:], later.scores]),
-            torch.cat([self.targets[-room:], later.targets]),
-            torch.cat([self._weights()[-room:], later._weights()]) if is_weighted else None,
+    def of(cls, scores: Tensor, batch: Batch, prior: np.ndarray) -> Self:
+        """`batch` is gathered."""
+        count, units = scores.shape
+        targets, weights = batch.visited(batch.targets), batch.visited(batch.row_weights)
+        is_joint = targets.ndim == 1
+        return cls(
+            scores.float().cpu().numpy(),
+            targets[:, None] == np.arange(units) if is_joint else targets > 0,
+            np.ones(count, np.float32) if weights is None else weights.astype(np.float32),
+            prior.astype(np.float32),
+            is_joint,
         )
 
-    def tensors(self) -> dict[str, Tensor]:
-        return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
-
-    def _weights(self) -> Tensor:
-        return torch.ones_like(self.scores[:, 0]) if self.row_weights is None else self.row_weights
-
-    def _as_classes(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Scores (cases, classes), true classes and weights. Each sign is a case of two classes."""
-        if self.targets.dim() == 1:
-            return self.scores, self.targets.long(), self._weights()
-        scores = self.scores.reshape(-1, 1)
-        weights = self._weights()[:, None].expand_as(self.scores).flatten()
-        return torch.cat([-scores, scores], 1) / 2, (self.targets.flatten() > 0).long(), weights
+    @classmethod
+    def joined(cls, parts: list[Self], latest: int | None = None) -> Self:
+        """End to end, or only the `latest` rows of that."""
+        parts = [part for part in parts if part.is_joint == parts[-1].is_joint]
+        columns: dict[str, Any] = {
+            name: np.concatenate([getattr(part, name) for part in parts])[-(latest or 0) :]
+            for name in ("scores", "is_true", "weights")
+        }
+        return replace(parts[-1], **columns)
 
     @cached_property
-    def temperature(self) -> float:
-        """The one with the least log loss on these rows."""
-        scores, classes, weights = self._as_classes()
-        scores, weights = scores - scores.mean(dim=1, keepdim=True), weights / weights.sum()
-        sizes = scores.square().mean(dim=1, keepdim=True).sqrt()
-        usual = float(sizes.flatten().sort().values[len(sizes) * 3 // 4]) or float(sizes.max())
-        if usual == 0:
-            return 1.0
-        scores = scores / (sizes / 4).clamp(min=usual)  # One wild row must not outvote the rest.
-        # As if one more row had a random class, or rows that are all right would mean certainty.
-        true_score = (scores.gather(1, classes[:, None])[:, 0] * weights).sum()
-        true_score *= 1 - 1 / (len(scores) + 1)
+    def calibration(self) -> Factors:
+        """The one with the least log loss on these rows, by Newton's method."""
+        size, count = self._score_size, self._effective_rows
+        prior = self.prior * (len(self.scores) >= _FEWEST_ROWS)
 
-        # The loss is least where the score that the probabilities expect equals the true class's.
-        low, high = _LOG2_RANGE
-        for _ in range(_HALVINGS):
-            middle = (low + high) / 2
-            expected = ((scores * 2**middle).softmax(dim=1) * scores).sum(dim=1)
-            is_too_sure = (expected * weights).sum() > true_score
-            low, high = (low, middle) if is_too_sure else (middle, high)
-        return usual / 2 ** ((low + high) / 2)
+        def at(factor: float, share: float) -> tuple[float, ...]:
+            return self._loss(factor / size, share, prior, size, _SHARE_PENALTY / count)
 
-    def beats_guessing(self) -> bool:
-        """Whether the scores do clearly better than always naming the most frequent class."""
-        scores, targets = self.scores.cpu().numpy(), self.targets.cpu().numpy()
-        weights = (
-            np.ones(len(scores)) if self.row_weights is None else self.row_weights.cpu().numpy()
-        )
-        weights = weights / weights.sum()
-        if targets.ndim == 1:
-            errors = weights[scores.argmax(axis=1) != targets].sum()
-            guessing = max(0.0, 1 - np.bincount(targets, weights).max())
-        else:  # Each unit has a most frequent answer of its own.
-            errors = (weights[:, None] * ((scores > 0) != (targets > 0))).sum() / targets.shape[1]
-            positive = (weights[:, None] * (targets > 0)).sum(axis=0)
-            guessing = max(0.0, np.minimum(positive, 1 - positive).mean())
-        chance = 2 * math.sqrt(guessing * (1 - guessing) / targets.size)
-        return errors <= guessing / 2 or errors < guessing - chance
+        factor, share = (4.0 if self.scores.shape[1] > 16 and self.is_joint else 2.0), 0.0
+        state = at(factor, share)
+        for _ in range(30):
+            loss, by_factor, by_share, factors, mixed, shares = state
+            move = (shares * by_factor - mixed * by_share) / (factors * shares - mixed**2 + 1e-30)
+            move = max(-3 * factor, min(move, 0.75 * factor, factor - _LEAST_FACTOR))
+            shift = (by_share - mixed * move) / shares
+            if move * by_factor + shift * by_share < 1e-3 * loss:
+                break
+            while (state := at(factor - move, share - shift))[0] > loss * (1 + 1e-9):
+                move, shift = move / 2, shift / 2
+            factor, share = factor - move, share - shift
+        return Factors(factor / size, share, state[0])
 
+    def errors(self) -> float:
+        """Of the scores as they are, counted with the rows' weights. Each label is an answer."""
+        return float((self._wrong_answers(self.scores) * self.weights).sum(dtype=float))
 
-@dataclass(frozen=True)
-class Calibration:
-    """The evidence for one set of weights. It is weighed only if probabilities are asked for."""
+    def accuracy(self, prior: np.ndarray | None = None) -> float:
+        """Of the calibrated scores, or of guessing by a `prior`."""
+        factor, share, _ = self.calibration
+        scores = factor * self.scores + share * self.prior if prior is None else prior[None]
+        answers = 1 if self.is_joint else self.scores.shape[1]
+        return 1 - float(np.average(self._wrong_answers(scores), weights=self.weights)) / answers
 
-    unseen: Evidence | None
-    seen: Evidence | None
-    size: float
-    rows_per_weight: float  # Training rows, for each weight of one class.
+    def beats_guessing(self, prior: np.ndarray) -> bool:
+        """Whether the scores say clearly more than the classes' shares do."""
+        fitted = replace(self, prior=prior.astype(np.float32))
+        guessing = fitted._loss(0.0, 1.0, fitted.prior, 1.0, 0.0)[0]
+        gain = self._effective_rows * (guessing - self.calibration.log_loss)
+        return gain > _LEAST_GAIN or 2 * (1 - self.accuracy()) <= 1 - self.accuracy(prior)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {k: torch.tensor(getattr(self, k)) for k in _ARRAYS} | {"is_joint": self.is_joint}
+
+    @classmethod
+    def from_state(cls, state: dict[str, Any]) -> Self:
+        scores, is_true, weights, prior = (state[k].cpu().float().numpy() for k in _ARRAYS)
+        return cls(scores, is_true > 0, weights, prior, state["is_joint"])
+
+    def _wrong_answers(self, scores: np.ndarray) -> np.ndarray:
+        if self.is_joint:
+            return ~self.is_true[np.arange(len(self.is_true)), scores.argmax(axis=1)]
+        return ((scores > 0) != self.is_true).sum(axis=1)
+
+    @cached_property
+    def _effective_rows(self) -> float:
+        weights = self.weights.astype(float)
+        return float(weights.sum() ** 2 / np.square(weights).sum())
 
     @property
-    def temperature(self) -> float:
-        """What to divide the scores by before a softmax."""
-        if self.unseen is None or self.seen is None:
-            only = self.unseen or self.seen
-            return self.size * (only.temperature if only else 1.0)
-        # With many rows for each weight there is little overfitting, so training rows are honest.
-        share = min(0.5, _ROWS_THAT_OVERFIT / self.rows_per_weight)
-        return self.size * self.unseen.temperature**share * self.seen.temperature ** (1 - share)
+    def _score_size(self) -> float:
+        scores = self.scores
+        centred = scores - scores.mean(axis=1, keepdims=True) if self.is_joint else scores
+        return float(np.abs(centred).mean()) or 1.0
+
+    def _loss(
+        self, factor: float, share: float, prior: np.ndarray, size: float, penalty: float
+    ) -> tuple[float, ...]:
+        """The log loss, its two slopes and its three curvatures, for scores of this `size`."""
+        # As if one more row had a random class, or rows that are all right would mean certainty.
+        doubt = 1 / (self._effective_rows + 1) / (1 if self.is_joint else self.scores.shape[1])
+        weights = self.weights / self.weights.sum()
+        sums = _log_loss(
+            self.scores, self.is_true, weights, prior, self.is_joint, factor, share, doubt
+        )
+        loss, by_factor, by_share, factors, mixed, shares = sums
+        return (
+            *(loss + penalty * share**2 / 2, by_factor / size, by_share + penalty * share),
+            *(factors / size**2, mixed / size, shares + penalty),
+        )
+
+
+_ARRAYS = "scores", "is_true", "weights", "prior"
+
+
+@compiled
+def _log_loss(
+    scores: Any,
+    is_true: Any,
+    weights: Any,
+    prior: Any,
+    is_joint: bool,
+    factor: float,
+    share: float,
+    doubt: float,
+) -> tuple[float, ...]:
+    """A unit on its own is a softmax of two classes, whose first scores 0."""
+    loss = by_factor = by_share = factors = mixed = shares = 0.0
+    units = scores.shape[1]
+    width = units if is_joint else 1
+    spared = doubt / max(2, width)
+    for row in range(len(scores)):
+        for first in range(0, units, width):
+            top = -np.inf if is_joint else 0.0
+            for unit in range(first, first + width):
+                top = max(top, factor * scores[row, unit] + share * prior[unit])
+            total = 0.0 if is_joint else math.exp(-top)
+            # Sums of the score s and the prior p, by the classes' probabilities and by the truth.
+            s = p = ss = sp = pp = true_s = true_p = 0.0
+            for unit in range(first, first + width):
+                score, log_share = float(scores[row, unit]), float(prior[unit])
+                truth = spared + (1 - doubt) * is_true[row, unit]
+                true_s, true_p = true_s + truth * score, true_p + truth * log_share
+                behind = factor * score + share * log_share - top
+                if behind > -14:  # Most of many classes are too unlikely to count.
+                    odds = math.exp(behind)
+                    total, s, p = total + odds, s + odds * score, p + odds * log_share
+                    ss, pp = ss + odds * score**2, pp + odds * log_share**2
+                    sp += odds * score * log_share
+            weight, s, p = weights[row], s / total, p / total
+            loss += weight * (top + math.log(total) - factor * true_s - share * true_p)
+            by_factor, by_share = (
+                by_factor + weight * (s - true_s),
+                by_share + weight * (p - true_p),
+            )
+            factors += weight * (ss / total - s * s)
+            mixed += weight * (sp / total - s * p)
+            shares += weight * (pp / total - p * p)
+    return loss, by_factor, by_share, factors, mixed, shares
+
+
+def __getattr__(name: str) -> Any:
+    """Estimators that were pickled in format version 2 name these."""
+    if name not in ("Calibration", "Evidence"):
+        raise AttributeError(name)
+    from perceptron_torch.earlier_formats import Pickled
+
+    return Pickled

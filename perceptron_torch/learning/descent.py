@@ -1,89 +1,96 @@
-"""The learner for gradient descent on the squared error, by autograd."""
+"""Gradient descent on the squared error, by autograd, as a learner's method."""
 
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from perceptron_torch.functional import bipolar_sigmoid, row_errors
+from perceptron_torch.functional import row_errors
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels import Standardizer
 from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning import rates
-from perceptron_torch.learning.learner import Learner
-from perceptron_torch.learning.orders import Orders
-from perceptron_torch.learning.profile import Profile, empty_like_weights
-from perceptron_torch.learning.settings import SGDSettings
+from perceptron_torch.learning.profile import Profile
+from perceptron_torch.learning.settings import MAX_JUDGED_EPOCHS, SGDSettings
 from perceptron_torch.learning.starts import prepare_for_sgd, set_parameters
 from perceptron_torch.learning.states import prefixed, under
+from perceptron_torch.scoring import layer_scores
 
 _PRODUCTS_PER_THREAD = 1_000_000  # In a step's forward pass.
 _SLAB_BYTES = 2 << 20  # Standardised rows are made a slab at a time, which stays in the cache.
+_RECENCY = 3  # The average stands for about the latest third of the steps.
 
 
-class SGDLearner(Learner):
-    """Trains `network`, a copy of `layer`.
+class Step(NamedTuple):
+    z: Tensor  # Standardised rows.
+    signs: Tensor
+    weights: Tensor | None
 
-    Where it standardises, it goes on from the layer's weights only if they have been trained:
-    random weights suit standardised rows, not raw ones.
-    """
+
+Descend = Callable[[Tensor], bool]
+"""Does the backward pass and the optimizer's step for a loss, and says whether to go on."""
+
+
+class SGDMethod:
+    """Trains `network`, a copy of `layer` in the profile's units."""
 
     measure_name = "loss"
-    settings: SGDSettings
+    can_converge = False
 
-    def __init__(self, layer: Layer, settings: SGDSettings) -> None:
-        if settings.keep == "average":
-            raise ValueError("keep='average' is for the rule; SGD keeps 'last' or 'best'")
-        self.network, self._scorer = copy.deepcopy(layer), copy.deepcopy(layer)
-        self.network.requires_grad_(True)
-        parameters, standardizes = self.parameters(), settings.standardize
-        standardizes = settings.lr is None if standardizes == "auto" else bool(standardizes)
-        profile = Profile(
-            units=layer.out_features,
-            like=empty_like_weights(parameters[0]),
-            standardizes=standardizes,
-            measures_rows=standardizes or settings.lr is None,
-            centres=parameters[-1].dim() == 1,
-        )
-        super().__init__(settings, profile)
+    def __init__(self, profile: Profile, settings: SGDSettings, layer: Layer) -> None:
+        self.profile, self.settings = profile, settings
+        self.keep = settings.keep or ("average" if settings.is_automatic else "last")
+        self.network = copy.deepcopy(layer).to(profile.like).requires_grad_(True)
         self.optimizer: torch.optim.SGD | None = None
-        self.fixed_lr: float | None = None  # In place of the automatic rate.
-        self._longest_batch = 1
-        self._gradient_limit: float | None = None
+        self.ranks = 1
+        self._sizes = rates.StepSizes(0.0, None)
         self._momenta: list[Tensor] = []  # Kept here while there is no optimizer.
-        self._is_start_given = False
+        self._average: list[Tensor] = []
+        self._steps, self._longest_batch = 0, 1
         self._progress = self._progress_per_row = 0.0
-
-    @property
-    def keep(self) -> str:
-        return self.settings.keep or "last"
 
     @property
     def lr(self) -> float:
         """The highest rate of the schedule."""
         return self._step_sizes().lr
 
-    def parameters(self) -> list[Tensor]:
-        return list(self.network.parameters())
+    @property
+    def fewest_visits(self) -> float:
+        return rates.FEWEST_STEPS * self._step_rows
 
-    def start_from(self, parameters: Sequence[Tensor]) -> None:
-        standardizer = self.profile.standardizer
-        set_parameters(
-            self.network, standardizer.from_raw(parameters) if standardizer else parameters
-        )
-        self._is_start_given, self.pocket, self.pocket_errors = True, None, math.inf
-        self.optimizer, self._momenta = None, []
+    def most_epochs(self, rows: int) -> int:
+        if self.settings.is_automatic and self.settings.patience is not None:
+            return MAX_JUDGED_EPOCHS
+        return rates.automatic_epochs(self.network, rows, self._step_rows)
+
+    def parameters(self) -> list[Tensor]:
+        return [parameter.detach() for parameter in self.network.parameters()]
+
+    def kept(self) -> list[Tensor]:
+        """New tensors."""
+        return [tensor.clone() for tensor in self._average or self.parameters()]
+
+    def start_from(self, parameters: Sequence[Tensor], rows_behind: int = 0) -> None:
+        """In the average, these weights count as much as `rows_behind` rows."""
+        set_parameters(self.network, parameters)
+        for momentum in self._current_momenta():
+            momentum.zero_()
+        self._average = [t.clone() for t in self.parameters() if self.keep == "average"]
+        self._steps = rows_behind // self._step_rows
+
+    def start_afresh(self) -> None:
+        """In place of the layer's random weights."""
+        prepare_for_sgd(self.network, self.profile.prior() if self.profile.is_multi_label else None)
 
     def new_optimizer(self) -> torch.optim.SGD:
         """Make the optimizer for the weights as they are now placed, with the momentum so far."""
-        parameters, settings = self.parameters(), self.settings
+        parameters, settings = list(self.network.parameters()), self.settings
         momenta = self._current_momenta() or [torch.zeros_like(tensor) for tensor in parameters]
         # Fused is quicker, and needs no wait for the GPU in mixed precision. Lightning's own
         # clipping, which it offers only for one step a batch, refuses it.
@@ -101,166 +108,139 @@ class SGDLearner(Learner):
         return self.optimizer
 
     def place_in_cycle(self, start: float, end: float, count: int) -> None:
-        """The next `count` rows take the run from `start` to `end`, as shares of the whole."""
         self._progress, self._progress_per_row = start, (end - start) / max(1, count)
 
-    def losses(self, batch: Batch) -> Iterator[Tensor]:
-        """Each step's loss. The caller takes the step before it asks for the next."""
-        optimizer, size = self.optimizer or self.new_optimizer(), self.settings.batch_size
-        self._longest_batch = max(self._longest_batch, len(batch))
-        for part in self._parts(batch, size or max(1, len(batch))):
-            lr, self._gradient_limit = self._step_sizes()
-            is_cycling = self.settings.schedule == "one_cycle"
-            group = optimizer.param_groups[0]
-            # Summed where the losses are, so that no step waits for a GPU.
-            total = self._epoch_measure = self.profile.like.new_zeros(()) + self._epoch_measure
-            for z, signs, weights in self._steps(part, size or len(part)):
-                if is_cycling or self.settings.lr is None:  # Else a user's scheduler may set it.
-                    group["lr"] = rates.one_cycle(lr, self._progress) if is_cycling else lr
-                self._progress += self._progress_per_row * z.shape[0]
-                loss = self._loss(z, signs, weights)
-                total.add_(loss.detach(), alpha=z.shape[0])
-                self._epoch_rows += z.shape[0]
-                yield loss
-
-    def learn(self, batch: Batch, take_step: Callable[[Tensor], bool] | None = None) -> None:
-        """`take_step` does the backward pass and the step, and says whether to go on."""
-        parameters = self.parameters()
+    def learn(self, batch: Batch, descend: Descend | None = None) -> tuple[Tensor, int]:
+        """Returns the rows' summed loss, which stays on its device, and their number."""
+        total, count = self.profile.like.new_zeros(()), 0
+        parameters = list(self.network.parameters())
         with torch.enable_grad(), self.threads():
-            for loss in self.losses(batch):
-                goes_on = (take_step or self._take_step)(loss)
+            for step in self.steps(batch, self.settings.batch_size or self._longest_batch):
+                loss = self.loss(step)
+                goes_on = (descend or self._descend)(loss)
+                total.add_(loss.detach(), alpha=step.z.shape[0])
+                count += step.z.shape[0]
+                self.after_step()
                 for parameter in parameters:
                     parameter.grad = None  # `zero_grad` would cost a tenth of a small step.
                 if not goes_on:
                     break
+        return total, count
+
+    def steps(self, batch: Batch, size: int) -> Iterator[Step]:
+        """The batch cut into even steps of at most `size` rows."""
+        count, like = len(batch), self.profile.like
+        self._longest_batch = max(self._longest_batch, size)
+        self._sizes = self._step_sizes()
+        steps, row_bytes = math.ceil(count / size), rows.row_bytes(batch.x) + 4 * self.profile.units
+        for some in rows.slabs(
+            steps, size * row_bytes, _SLAB_BYTES if like.is_cpu else rows.SLAB_BYTES
+        ):
+            ends = [count * step // steps for step in range(some.start, some.stop + 1)]
+            z, signs, weights = self._prepared(batch, slice(ends[0], ends[-1]))
+            sizes = [later - earlier for earlier, later in pairwise(ends)]
+            weight_parts = [None] * len(sizes) if weights is None else weights.split(sizes)
+            yield from map(Step, rows.split(z, sizes), signs.split(sizes), weight_parts)
+
+    def loss(self, step: Step) -> Tensor:
+        """It also sets the rate for this step."""
+        group = (self.optimizer or self.new_optimizer()).param_groups[0]
+        if self.settings.schedule == "one_cycle":
+            group["lr"] = rates.one_cycle(self._sizes.lr, self._progress)
+        elif self.settings.lr is None:  # Else a user's scheduler may set it.
+            group["lr"] = self._sizes.lr
+        self._progress += self._progress_per_row * step.z.shape[0]
+        outputs = self.network(step.z).to(step.signs.dtype)
+        if step.weights is None:  # The mean of `row_errors`, with fewer nodes for autograd.
+            return nn.functional.mse_loss(outputs, step.signs) * step.signs.shape[1]
+        return (row_errors(outputs, step.signs) * step.weights).mean()
 
     def clip_gradients(self) -> None:
         limit = self.settings.max_grad_norm
-        limit = self._gradient_limit if isinstance(limit, str) else limit
+        limit = self._sizes.gradient_limit if isinstance(limit, str) else limit
         if limit is not None and self.optimizer is not None:
             nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], limit)
 
+    def after_step(self) -> None:
+        torch.clear_autocast_cache()  # It would go on using the weights from before the step.
+        if self.keep != "average" or self.optimizer is None:
+            return
+        self._steps += 1
+        self._average = self._average or [tensor.clone() for tensor in self.parameters()]
+        share = min(1.0, _RECENCY / self._steps)
+        for mean, latest in zip(
+            self._average, self.optimizer.param_groups[0]["params"], strict=True
+        ):
+            mean.lerp_(latest.detach(), share)
+
+    def end_epoch(self, loss: float, rows: int) -> float:
+        if not math.isfinite(loss + sum(float(tensor.sum()) for tensor in self.parameters())):
+            raise ValueError("the weights overflowed: lower lr, or scale the features down")
+        return loss / rows
+
+    def scores(self, z: Tensor, parameters: Sequence[Tensor]) -> Tensor:
+        return layer_scores(self.network, z, parameters)
+
+    def threads(self) -> AbstractContextManager[None]:
+        """Small steps gain nothing from threads, and on a busy computer lose fifty-fold by them."""
+        size = self.settings.batch_size
+        products = sum(tensor.numel() for tensor in self.network.parameters()) * (size or 0)
+        return torch_limited_to(products // _PRODUCTS_PER_THREAD if size else None)
+
+    def can_load(self, state: dict[str, Any]) -> bool:
+        return "parameters.0" in state
+
     def state_dict(self) -> dict[str, Any]:
-        parameters = [tensor.detach() for tensor in self.parameters()]
-        state = prefixed("parameters", dict(enumerate(parameters)))
-        state |= {"fixed_lr": self.fixed_lr, "longest_batch": self._longest_batch}
-        state |= prefixed("momenta", dict(enumerate(self._current_momenta())))
-        return state | super().state_dict()
+        state = {"longest_batch": self._longest_batch, "steps": self._steps}
+        state |= prefixed("average", dict(enumerate(self._average)))
+        state |= prefixed("parameters", dict(enumerate(self.parameters())))
+        return state | prefixed("momenta", dict(enumerate(self._current_momenta())))
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         parameters = list(under("parameters", state).values())
-        for layer in self.network, self._scorer:
-            layer.to(parameters[0].device, parameters[0].dtype)
-        set_parameters(self.network, parameters)
+        set_parameters(self.network.to(parameters[0]), parameters)
         self.optimizer, self._momenta = None, list(under("momenta", state).values())
-        self.fixed_lr, self._longest_batch = state["fixed_lr"], state["longest_batch"]
-        super().load_state_dict(state)
-
-    def is_same_kind(self, state: dict[str, Any]) -> bool:
-        return "parameters.0" in state
+        self._average = list(under("average", state).values()) * (self.keep == "average")
+        self._longest_batch, self._steps = state["longest_batch"], state["steps"]
 
     def _step_sizes(self) -> rates.StepSizes:
         network, profile = self.network, self.profile
-        if given := self.settings.lr or self.fixed_lr:
+        if given := self.settings.lr:
             is_mlp = isinstance(network, MultiLayerPerceptron)
             return rates.StepSizes(given, rates.MLP_GRADIENT_LIMIT if is_mlp else None)
-        length = profile.lengths.typical if profile.lengths else network.in_features
-        step_rows = (self.settings.batch_size or self._longest_batch) * self.ranks.count
-        return rates.automatic_steps(network, length, step_rows, profile.weight_spread)
+        spread = profile.row_weight()[1]
+        return rates.automatic_steps(network, profile.row_length, self._step_rows, spread)
 
-    def _take_step(self, loss: Tensor) -> bool:
+    @property
+    def _step_rows(self) -> int:
+        return (self.settings.batch_size or self._longest_batch) * self.ranks
+
+    def _descend(self, loss: Tensor) -> bool:
         assert self.optimizer is not None
         loss.backward()
         self.clip_gradients()
         self.optimizer.step()
         return True
 
-    def _steps(self, batch: Batch, size: int) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-        """Each step's standardised rows, ±1 targets and row weights. Steps are of even size."""
-        like, standardizer = self.profile.like, self.profile.standardizer
-        count, steps = len(batch), math.ceil(len(batch) / size)
-        row_bytes = rows.row_bytes(batch.x) + 4 * self.profile.units
-        if standardizer is not None and not standardizer.keeps_zeros:
-            row_bytes += 4 * batch.x.shape[1] * batch.x.is_sparse_csr
-        budget = _SLAB_BYTES if like.is_cpu else rows.SLAB_BYTES
-        for some in rows.slabs(steps, size * row_bytes, budget):
-            ends = [count * step // steps for step in range(some.start, some.stop + 1)]
-            slab = batch.gathered(slice(ends[0], ends[-1]))
-            z, weights = self._prepared(slab, batch)
-            signs = slab.signs(self.profile.units).to(like.device).to(like.dtype)
-            sizes = [later - earlier for earlier, later in pairwise(ends)]
-            weight_parts = [None] * len(sizes) if weights is None else weights.split(sizes)
-            yield from zip(rows.split(z, sizes), signs.split(sizes), weight_parts, strict=True)
-
-    def _prepared(self, slab: Batch, whole: Batch) -> tuple[Tensor, Tensor | None]:
-        like, standardizer = self.profile.like, self.profile.standardizer
-        z = rows.send(slab.x.to(like.dtype) if slab.x.element_size() == 8 else slab.x, like.device)
-        weights = None if slab.row_weights is None else slab.row_weights.to(like.dtype).to(z.device)
-        if weights is not None and self.settings.lr is None:  # The automatic rate is for weight 1.
-            weights = weights / self.profile.mean_row_weight
-        z = standardizer.apply(z) if standardizer else z.to(like.dtype)
-        longest = float(rows.squared_lengths(z).max())
-        if not math.isfinite(longest):
-            rows.require_finite(whole.x, among=whole.order)
-        if standardizer and longest > standardizer.longest:
-            damping = standardizer.damping(z)
-            weights = damping if weights is None else weights * damping
-        return z, weights
-
-    def _loss(self, z: Tensor, signs: Tensor, weights: Tensor | None) -> Tensor:
-        outputs = self.network(z).to(signs.dtype)
-        if weights is None:  # The mean of `row_errors`, with fewer nodes for autograd to visit.
-            return nn.functional.mse_loss(outputs, signs) * signs.shape[1]
-        return (row_errors(outputs, signs) * weights).mean()
-
-    def _run_epochs(self, batch: Batch, orders: Orders, done: int, limit: int) -> list[float]:
-        self.place_in_cycle(done / limit, (done + 1) / limit, len(batch))
-        return super()._run_epochs(batch, orders, done, limit)
-
-    def _judge_epoch(self, measure: float, count: int) -> float:
-        is_finite = torch.stack([tensor.isfinite().all() for tensor in self.parameters()]).all()
-        if not (math.isfinite(measure) and is_finite):
-            raise ValueError("the weights overflowed: lower lr, or scale the features down")
-        must_finish = self.settings.schedule == "one_cycle" and self.settings.patience == "auto"
-        loss = measure / max(1, count)
-        self.stopping.record(loss, None if must_finish else self._patience(count))
-        return loss
-
-    @torch.no_grad()
-    def _scores(self, x: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        like, standardizer = self.profile.like, self.profile.standardizer
-        set_parameters(self._scorer, parameters)
-        x = (x.to(like.dtype) if x.element_size() == 8 else x).to(like.device)
-        with torch.autocast(like.device.type, enabled=False):
-            return self._scorer.scores(standardizer.apply(x) if standardizer else x)
-
-    def _adapt(self, earlier: Standardizer | None, sample: Batch) -> None:
-        """Choose the start, once the rows' units are known."""
-        standardizer = self.profile.standardizer
-        if earlier is not None or standardizer is None:
-            return
-        given = standardizer.from_raw([tensor.detach() for tensor in self.parameters()])
-        if self._is_start_given or self._has_learned(given, sample):
-            set_parameters(self.network, given)
+    def _prepared(self, batch: Batch, places: slice) -> Step:
+        like, standardizer, slab = (
+            self.profile.like,
+            self.profile.standardizer,
+            batch.gathered(places),
+        )
+        if standardizer is None or batch.is_standardized:
+            z = rows.converted(slab.x, like)
         else:
-            prepare_for_sgd(self.network)
-
-    def _has_learned(self, parameters: Sequence[Tensor], sample: Batch) -> bool:
-        """Whether they fit the rows clearly better than any constant output does."""
-        outputs = bipolar_sigmoid(self._scores(sample.x, parameters))
-        signs = sample.signs(self.profile.units).to(outputs)
-        errors = [row_errors(guess, signs).mean() for guess in (outputs, signs.mean(dim=0))]
-        own, constant = self.ranks.sum(torch.stack(errors).cpu())
-        return bool(own < 0.8 * constant)
+            z = standardizer.apply(slab.x)
+        if not math.isfinite((z.values() if z.is_sparse_csr else z).sum()):
+            rows.require_finite(batch.x, among=batch.order)
+        weights = None if slab.row_weights is None else rows.converted(slab.row_weights, like)
+        if weights is not None and self.settings.lr is None:  # The automatic rate is for weight 1.
+            weights = weights / self.profile.row_weight()[0]
+        return Step(z, rows.converted(slab.signs(self.profile.units), like), weights)
 
     def _current_momenta(self) -> list[Tensor]:
         if self.optimizer is None:
             return self._momenta
-        momenta = (self.optimizer.state[t].get("momentum_buffer") for t in self.parameters())
-        return [momentum for momentum in momenta if momentum is not None]
-
-    def threads(self) -> AbstractContextManager[None]:
-        """Small steps gain nothing from threads, and on a busy computer lose fifty-fold by them."""
-        size = self.settings.batch_size
-        products = sum(tensor.numel() for tensor in self.parameters()) * (size or 0)
-        return torch_limited_to(products // _PRODUCTS_PER_THREAD if size else None)
+        states = (self.optimizer.state[tensor] for tensor in self.network.parameters())
+        return [state["momentum_buffer"] for state in states if "momentum_buffer" in state]

@@ -23,10 +23,13 @@ class Orders:
 
         return shuffled_orders(count, self.seed, epoch, epochs)
 
-    def arrange(self, batch: Batch, epoch: int, epochs: int = 1) -> Batch:
-        if self.seed is None and epochs == 1:
-            return batch
-        return batch.part(self.numbers(len(batch), epoch, epochs))
+    def arrange(self, batch: Batch, epoch: int) -> Batch:
+        return batch if self.seed is None else batch.part(self.numbers(len(batch), epoch))
+
+    def sample(self, count: int, most: int) -> Tensor:
+        """Up to `most` of the row numbers, drawn at random."""
+        random = np.random.default_rng((self.seed or 0) % 2**64)
+        return torch.from_numpy(random.choice(count, min(count, most), replace=False))
 
 
 FILE_ORDER = Orders(None)

@@ -1,8 +1,7 @@
-"""What a learner knows about its rows: from one survey of all, or from a stream so far."""
+"""What a learner knows of its rows: from a survey of them all, or from a stream so far."""
 
-import math
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -13,200 +12,243 @@ from torch import Tensor
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Standardizer
-from perceptron_torch.learning.margins import Lengths, share_of_latest
+from perceptron_torch.learning import scaling
 from perceptron_torch.learning.ranks import Ranks
-from perceptron_torch.learning.states import moved, prefixed, under
-from perceptron_torch.learning.statistics import Statistics, thinned
-from perceptron_torch.learning.survey import Survey, required_classes, take_survey
+from perceptron_torch.learning.scaling import CLIP, NO_ROWS, Moments, Part
+from perceptron_torch.learning.states import prefixed, under
 
-# A stream's first rows are all measured. After those, small batches are measured now and then.
-_FIRST_ROWS, _MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED = 2048, 8192, 32
-_SLAB_BYTES = 256 << 10
-_LATEST_ROWS = 192  # Features that are being learned shift within a few batches.
+# A stream keeps its first rows, and measures them anew until they are enough to tell a wild cell.
+_FIRST_ROWS, _FIRST_CELLS = 256, 1 << 19
+_STALE_SHARE = 1 / 16  # A stream's scaling is renewed once this share of its rows is newer.
+
+
+@dataclass(eq=False)
+class Profile:
+    """The features' scaling, and the weights of the classes."""
+
+    units: int
+    features: int
+    like: Tensor  # An empty tensor of the weights' dtype and device.
+    class_weight: Any = None  # "balanced", or a dict by class index.
+    measures: bool = True  # False if the settings leave nothing to the features.
+    standardizes: bool = True
+    centres: bool = True  # Only units with a bias can.
+    longest: float = np.inf  # Standardised rows are scaled down to this squared length.
+
+    is_surveyed: bool = False
+    is_multi_label: bool = False
+    rows: int = 0
+    stale_rows: int = 0  # Measured since the scaling was renewed.
+    first_rows: list[Tensor] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.moments = Moments(*np.zeros((3, self.features if self.measures else 0)))
+        # The mean over all rows of the row weight and of its square, counting only each class's
+        # rows. With several labels a row, the last column counts all rows.
+        self.weight_moments = np.zeros((2, max(2, self.units) + 1))
+        self.standardizer: Standardizer | None = None
+        self.row_length = 0.0  # The mean ‖z‖² of the rows as training sees them.
+        self.row_values = 1.0  # The same, counted in features of the usual size.
+        self._renew_scaling()
+
+    @property
+    def first_rows_kept(self) -> int:
+        return max(1, min(_FIRST_ROWS, _FIRST_CELLS // self.features))
+
+    def survey(self, read: Callable[[], Iterable[Batch]], ranks: Ranks) -> None:
+        """Measure all the rows. Their number and size do not depend on how they are batched."""
+        totals: list[np.ndarray] = []
+
+        def read_and_count() -> Iterator[Batch]:
+            totals.clear()
+            self.rows = 0
+            for batch in read():
+                totals[:] = [sum(totals, self._weight_sums(batch))]
+                self.rows, self.is_multi_label = self.rows + len(batch), batch.classes() is None
+                yield batch
+
+        if self.measures:
+            self.moments = scaling.measure(read_and_count, ranks)
+        else:
+            sum(1 for _ in read_and_count())
+        self.rows = ranks.sum(self.rows)
+        if self.rows == 0:
+            raise ValueError(NO_ROWS)
+        self.weight_moments = self._rounded(ranks.sum(totals[0]) / self.rows)
+        self.is_surveyed = True
+        self._renew_scaling()
+
+    def observe(self, batch: Batch, memory: float = np.inf) -> None:
+        """Take in a stream's next batch. The statistics stand for the latest `memory` rows."""
+        count = len(batch)
+        if self.rows and self.is_multi_label != (batch.classes() is None):
+            raise ValueError("the targets must be a matrix of labels in every batch, or in none")
+        share = count / (min(self.rows, max(memory, self.first_rows_kept)) + count)
+        latest, is_new = self._weight_sums(batch) / count, True
+        if self.measures:
+            is_new = self._observe_features(batch, share, forgets=self.rows > memory)
+        self.weight_moments += share * (latest - self.weight_moments)
+        self.weight_moments = self._rounded(self.weight_moments)
+        self.is_multi_label = batch.classes() is None
+        self.rows, self.stale_rows = self.rows + count, self.stale_rows + count
+        if is_new or self.stale_rows >= _STALE_SHARE * min(self.rows, memory):
+            self._renew_scaling()
+
+    def agree(self, ranks: Ranks) -> None:
+        """Give the streams of all ranks the same profile."""
+        if ranks.count == 1 or self.is_surveyed:
+            return
+        others = ranks.gather((self.moments, self.weight_moments))
+        shares = enumerate((moments for moments, _ in others[1:]), 2)
+        self.moments = reduce(lambda m, new: m.merged(new[1], 1 / new[0]), shares, others[0][0])
+        self.weight_moments = np.mean([weights for _, weights in others], axis=0)
+        self._renew_scaling()
+
+    def weighted(self, batch: Batch) -> Batch:
+        """With the classes' weights multiplied into the row weights."""
+        if self.class_weight is None:
+            return batch
+        classes = batch.classes()
+        if classes is None:
+            raise ValueError("class_weight needs one class for each row, not a matrix of labels")
+        table = torch.from_numpy(self._class_weights()).to(self.like.dtype).to(classes.device)
+        weights, given = table[classes.long()], batch.row_weights
+        return replace(batch, row_weights=weights if given is None else weights * given)
+
+    def present(self, batch: Batch) -> Batch:
+        """Without the rows whose class has a weight of 0."""
+        if not isinstance(self.class_weight, dict) or all(self.class_weight.values()):
+            return batch
+        return batch.only(self.weighted(batch).row_weights != 0)  # type: ignore[arg-type]
+
+    def looks_sorted(self, batch: Batch) -> bool:
+        """Whether the batch is all of one class, which shuffled rows would hardly ever be."""
+        classes, shares = batch.visited(batch.classes()), self.weight_moments[0]
+        if classes is None or len(batch) < 16 or self.rows == 0 or (classes != classes[0]).any():
+            return False
+        return bool((shares[classes[0]] / shares[-1]) ** len(batch) < 1e-9)
+
+    def row_weight(self) -> tuple[float, float]:
+        """The mean weight, class weights included, and the mean square of the weights over it.
+
+        The second is 1 for equal weights, and says how many times fewer the rows count as.
+        """
+        weights, squares = self.weight_moments[:, -1]
+        if self.class_weight is not None:
+            table = self._class_weights()
+            weights, squares = (self.weight_moments[:, :-1] * [table, table**2]).sum(axis=1)
+        return (float(weights), float(squares / weights**2)) if weights else (1.0, 1.0)
+
+    def prior(self) -> np.ndarray:
+        """The scores (units,) that say only how frequent each class or label is."""
+        totals, whole = self.weight_moments[0, :-1], self.weight_moments[0, -1] or 1.0
+        # A class without rows counts as half a row.
+        totals = totals.clip(min=whole / (2 + 2 * self.rows))
+        if self.is_multi_label:
+            return np.log(totals / (whole - totals).clip(min=totals.min()))
+        logs = np.log((totals * self._class_weights()).clip(min=totals.min() * 1e-6))
+        return logs[1:] - logs[0] if self.units == 1 else logs - logs.mean()
+
+    def state_dict(self) -> dict[str, Any]:
+        arrays = prefixed("moments", self.moments.arrays()) | {
+            "weight_moments": self.weight_moments
+        }
+        state = {name: torch.tensor(a, dtype=self.like.dtype) for name, a in arrays.items()}
+        state |= prefixed("standardizer", vars(self.standardizer) if self.standardizer else {})
+        state |= prefixed("first_rows", dict(enumerate(self.first_rows)))
+        return state | {name: getattr(self, name) for name in _PLAIN_STATE}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name in _PLAIN_STATE:
+            setattr(self, name, state[name])
+        self.moments = Moments(**{k: _on_host(v) for k, v in under("moments", state).items()})
+        self.weight_moments = _on_host(state["weight_moments"])
+        self.first_rows = list(under("first_rows", state).values())
+        standardizer = under("standardizer", state)
+        self.standardizer = Standardizer(**standardizer) if standardizer else None
+
+    def _observe_features(self, batch: Batch, share: float, forgets: bool) -> bool:
+        """Returns whether the scaling is out of date at once."""
+        earlier = self.moments
+        if is_early := self.rows < self.first_rows_kept:
+            parts: list[Part | Batch] = [*map(Part, self.first_rows), batch]
+            moments = scaling.measure(lambda: parts)
+            goes_on = self.rows + len(batch) < self.first_rows_kept
+            taken = [*self.first_rows, batch.gathered().x.to(self.like.dtype)] if goes_on else []
+            self.first_rows = [rows.concatenated(taken).cpu()] if goes_on else []
+        else:
+            spread = earlier.spread
+            center = np.where(earlier.is_mostly_zero, 0, earlier.mean)
+            reach = np.where(spread > 0, CLIP * spread, np.inf)
+            latest = scaling.measure_clipped(batch, center, reach)
+            # Forgetting a silent feature's deviation would magnify it hugely once it varies again.
+            is_silent = (latest.deviation == 0) & (
+                8 * abs(latest.mean - earlier.mean) < earlier.deviation
+            )
+            moments = earlier.merged(latest, share * ~(is_silent & forgets))
+        self.moments = Moments(*map(self._rounded, moments.arrays().values()))
+        return is_early or np.count_nonzero(moments.deviation) > np.count_nonzero(earlier.deviation)
+
+    def _renew_scaling(self) -> None:
+        self.stale_rows, moments = 0, self.moments
+        if not self.standardizes:
+            self.row_length = _to_12_bits(moments.squares_about(0).sum())
+            self.row_values = float(self.features)
+            return
+        center, size = moments.center_and_size(self.centres)
+        # A feature that varies only in its last bits is rounding noise, not to be magnified.
+        is_noise = size < 16 * torch.finfo(self.like.dtype).eps * np.abs(center)
+        size = np.where(is_noise, np.abs(center), size).clip(min=torch.finfo(self.like.dtype).tiny)
+        self.row_values = max(1.0, _to_12_bits((moments.squares_about(center) / size**2).sum()))
+        shrinking = _to_12_bits(min(1.0, self.longest / self.row_values) ** 0.5)
+        self.row_length = _to_12_bits(self.row_values * shrinking**2)
+        scale = _to_12_bits(shrinking / size)
+        center = np.where(
+            moments.deviation > 0, np.round(center * scale * 4096) / 4096 / scale, center
+        )
+        tensors = (
+            torch.from_numpy(a).to(self.like.dtype).to(self.like.device) for a in (center, scale)
+        )
+        self.standardizer = Standardizer(next(tensors), next(tensors), CLIP * shrinking)
+
+    def _weight_sums(self, batch: Batch) -> np.ndarray:
+        weights, classes = batch.visited(batch.row_weights), batch.classes()
+        columns = self.weight_moments.shape[1]
+        sums = []
+        for power in [None] if weights is None else [weights.astype(float) ** p for p in (1, 2)]:
+            if classes is None:
+                has_label = batch.visited(batch.targets) > 0
+                by_class = (has_label if power is None else has_label * power[:, None]).sum(axis=0)
+            else:
+                by_class = np.bincount(batch.visited(classes), power, columns - 1)
+            sums.append(np.append(by_class, len(batch) if power is None else power.sum()))
+        return np.array([sums[0], sums[-1]], float)
+
+    def _class_weights(self) -> np.ndarray:
+        shares = self.weight_moments[0, :-1]
+        if self.class_weight == "balanced":
+            return np.where(shares > 0, shares.mean() / shares.clip(min=1e-300), 1)
+        return np.array(
+            [(self.class_weight or {}).get(at, 1.0) for at in range(len(shares))], float
+        )
+
+    def _rounded(self, values: np.ndarray) -> np.ndarray:
+        """As a state stores them, so that training goes on the same after a pause."""
+        return values if self.like.element_size() == 8 else values.astype(np.float32).astype(float)
+
+
 _PLAIN_STATE = (
-    "standardizes",
-    "measures_rows",
-    "is_surveyed",
-    "rows",
-    "measured",
-    "skipped",
-    "mean_row_weight",
-    "weight_spread",
+    *("measures", "standardizes", "is_surveyed", "is_multi_label"),
+    *("rows", "stale_rows", "row_length", "row_values"),
 )
 
 
-@dataclass
-class Profile:
-    units: int
-    like: Tensor  # An empty tensor of the weights' dtype and device.
-    standardizes: bool
-    measures_rows: bool  # False if the settings leave nothing to the features.
-    centres: bool  # Only units with a bias can.
-    most_values: float = math.inf  # See `Statistics.standardizer`.
-    follows_change: bool = False  # A stream's statistics are then those of its latest rows.
-
-    is_surveyed: bool = False
-    rows: int = 0
-    measured: int = 0
-    skipped: int = 0
-    mean_row_weight: float = 1.0  # Class weights included.
-    weight_spread: float = 1.0  # The mean squared row weight, once their mean is 1.
-    class_shares: Tensor | None = None
-    lengths: Lengths | None = None
-    statistics: Statistics | None = None
-    standardizer: Standardizer | None = None
-
-    def survey(self, batches: Iterable[Batch], class_weight: Any, ranks: Ranks) -> Batch:
-        """Measure all the rows, unless that has been done. Returns a sample of them."""
-        survey = self._take_survey(batches, class_weight)
-        if not self.is_surveyed and self.measured == 0:
-            self._absorb(survey, batches, class_weight)
-            self.rows = ranks.sum(survey.rows)
-            self.agree(ranks)
-        self.is_surveyed = True
-        return survey.sample
-
-    def is_due(self, count: int) -> bool:
-        """Count a stream's next batch, and say whether to `observe` it."""
-        self.rows += 0 if self.is_surveyed else count
-        self.skipped += count
-        # Sparse rows keep bringing new features, and the next batch may hold a rare class.
-        never_skips = self.follows_change or self.class_shares is not None or self.keeps_zeros
-        limit = min(_MOST_ROWS_SKIPPED, _MOST_BATCHES_SKIPPED * count)
-        return never_skips or self.measured < _FIRST_ROWS or self.skipped >= limit
-
-    def observe(self, batch: Batch, class_weight: Any) -> Batch:
-        """Bring the running statistics up to date. Returns a sample of the batch."""
-        survey = self._take_survey([batch], class_weight)
-        if not self.is_surveyed:
-            self._absorb(survey, [batch], class_weight)
-        self.skipped = 0
-        return survey.sample
-
-    def agree(self, ranks: Ranks) -> None:
-        """Give every rank the same profile, that of all their rows."""
-        if ranks.count == 1 or self.is_surveyed:
-            return
-        own = moved(self.state_dict(), torch.device("cpu"), self.like.dtype)
-        profiles = [replace(self) for _ in range(ranks.count)]
-        for profile, state in zip(profiles, ranks.gather(own), strict=True):
-            profile.load_state_dict(moved(state, self.like.device, self.like.dtype), self.like)
-        pooled = reduce(_pooled, [each for each in profiles if each.measured] or profiles[:1])
-        self.load_state_dict(pooled.state_dict() | {"rows": self.rows}, self.like)
-
-    def weighted(self, batch: Batch, class_weight: Any) -> Batch:
-        """The batch with its classes' weights multiplied into its row weights."""
-        if class_weight is None:
-            return batch
-        table = self._class_weights(class_weight).to(batch.targets.device)
-        weights = table[required_classes(batch).long()]
-        given = batch.row_weights
-        return replace(batch, row_weights=weights if given is None else weights * given)
-
-    @property
-    def keeps_zeros(self) -> bool:
-        return self.statistics is not None and self.statistics.is_mostly_zeros
-
-    def state_dict(self) -> dict[str, Any]:
-        state = {name: getattr(self, name) for name in _PLAIN_STATE}
-        state |= {} if self.class_shares is None else {"class_shares": self.class_shares}
-        state |= prefixed("lengths", vars(self.lengths) if self.lengths else {})
-        return state | prefixed(
-            "statistics", self.statistics.state_dict() if self.statistics else {}
-        )
-
-    def load_state_dict(self, state: dict[str, Any], like: Tensor) -> None:
-        self.like = empty_like_weights(like)
-        for name in _PLAIN_STATE:
-            setattr(self, name, state[name])
-        self.class_shares = state.get("class_shares")
-        lengths, statistics = under("lengths", state), under("statistics", state)
-        self.lengths = Lengths(**lengths) if lengths else None
-        self.statistics = Statistics(**statistics) if statistics else None
-        self.standardizer = self._new_standardizer(self.statistics, self.lengths)
-
-    def _take_survey(self, batches: Iterable[Batch], class_weight: Any) -> Survey:
-        return take_survey(batches, 0 if class_weight is None else max(2, self.units))
-
-    def _absorb(self, survey: Survey, batches: Iterable[Batch], class_weight: Any) -> None:
-        total = survey.rows + (
-            min(self.measured, _LATEST_ROWS) if self.follows_change else self.measured
-        )
-        share = share_of_latest(survey.rows, total)
-        if self.measures_rows:
-            self._measure_features(survey.sample.x, batches, share)
-        self.measured += survey.rows
-
-        mean_weight = survey.total_weight / survey.rows
-        spread = survey.total_squared_weight / survey.rows / mean_weight**2
-        if class_weight is not None:
-            shares = torch.from_numpy(survey.class_totals / survey.total_weight)
-            shares = shares.to(self.like.dtype).to(self.like.device)
-            earlier = shares if self.class_shares is None else self.class_shares
-            self.class_shares = earlier.lerp(shares, share)
-            weights = self._class_weights(class_weight)
-            mean_class_weight = float((shares * weights).sum())
-            mean_weight *= mean_class_weight
-            spread *= float((shares * weights.square()).sum()) / mean_class_weight**2
-        self.weight_spread += share * (spread - self.weight_spread)
-        self.mean_row_weight += share * (mean_weight - self.mean_row_weight)
-
-    def _measure_features(self, sample: Tensor, batches: Iterable[Batch], share: float) -> None:
-        dtype, statistics, standardizer = self.like.dtype, self.statistics, None
-        if self.standardizes:
-            earlier = statistics and statistics.to(sample.device)
-            latest = Statistics.of(sample, batches, dtype, earlier)
-            statistics = earlier.merged(latest, share) if earlier else latest
-            standardizer = statistics.standardizer(self.centres, self.most_values)
-        seen_as = standardizer.apply if standardizer else lambda x: x.to(dtype)
-        sample = thinned(sample)
-        parts = rows.slabs(sample.shape[0], rows.row_bytes(sample), _SLAB_BYTES)
-        lengths = Lengths.of((seen_as(rows.take(sample, part)) for part in parts), self.lengths)
-        if not math.isfinite(lengths.typical + lengths.longest):
-            for batch in batches:
-                rows.require_finite(batch.x, among=batch.order)
-            raise ValueError(f"the features overflowed {dtype}: scale them down or use float64")
-        self.lengths = self.lengths.merged(lengths, share) if self.lengths else lengths
-        if statistics and standardizer:
-            self.statistics = statistics.to(self.like.device)
-            self.standardizer = replace(standardizer, longest=self.lengths.longest)
-            self.standardizer = self.standardizer.to(self.like.device)
-
-    def _new_standardizer(
-        self, statistics: Statistics | None, lengths: Lengths | None
-    ) -> Standardizer | None:
-        if statistics is None or lengths is None:
-            return None
-        standardizer = statistics.standardizer(self.centres, self.most_values)
-        return replace(standardizer, longest=lengths.longest)
-
-    def _class_weights(self, class_weight: Any) -> Tensor:
-        """One for each class. A dict's keys are class indices."""
-        classes = max(2, self.units)
-        if isinstance(class_weight, dict):
-            weights = np.array([class_weight.get(index, 1.0) for index in range(classes)])
-            return torch.from_numpy(weights).to(self.like.dtype).to(self.like.device)
-        if self.class_shares is None:
-            return self.like.new_ones(classes)
-        return 1 / torch.where(self.class_shares > 0, classes * self.class_shares, 1)
+def _to_12_bits(values: Any) -> Any:
+    """Rounded, so that the order in which the rows were summed leaves no trace."""
+    mantissas, exponents = np.frexp(values)
+    rounded = np.ldexp(np.round(mantissas * 4096) / 4096, exponents)
+    return rounded if np.ndim(values) else float(rounded)
 
 
-def empty_like_weights(weight: Tensor) -> Tensor:
-    """Statistics need float32 at least, whatever the weights have."""
-    return torch.empty(
-        0, dtype=torch.promote_types(weight.dtype, torch.float32), device=weight.device
-    )
-
-
-def _pooled(one: Profile, other: Profile) -> Profile:
-    share = other.measured / (one.measured + other.measured)
-    pooled = replace(one, measured=one.measured + other.measured)
-    pooled.mean_row_weight += share * (other.mean_row_weight - one.mean_row_weight)
-    pooled.weight_spread += share * (other.weight_spread - one.weight_spread)
-    if one.class_shares is not None and other.class_shares is not None:
-        pooled.class_shares = one.class_shares.lerp(other.class_shares, share)
-    if one.lengths and other.lengths:
-        pooled.lengths = one.lengths.merged(other.lengths, share)
-    if one.statistics and other.statistics:
-        pooled.statistics = one.statistics.merged(other.statistics, share)
-    return pooled
+def _on_host(tensor: Tensor) -> np.ndarray:
+    return tensor.cpu().numpy().astype(float)

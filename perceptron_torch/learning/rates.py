@@ -6,7 +6,7 @@ from typing import NamedTuple
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning.starts import is_deep
 
-_FEWEST_STEPS, _ROWS_THAT_SUFFICE = 400, 3_000_000
+FEWEST_STEPS, _ROWS_THAT_SUFFICE = 400, 3_000_000
 _WARM_UP = 0.2
 # One long step can saturate a network's outputs for good, most of all with many classes.
 MLP_GRADIENT_LIMIT = 0.3
@@ -18,7 +18,7 @@ _CLASSES_WITHOUT_BOOST, _MOST_EASING = 25, 64
 def automatic_epochs(layer: Layer, count: int, batch_size: int) -> int:
     """Small data needs more epochs to make up enough steps, and large data needs fewer."""
     usual = 12 if is_deep(layer) else 20
-    for_steps = math.ceil(_FEWEST_STEPS / math.ceil(count / batch_size))
+    for_steps = math.ceil(FEWEST_STEPS / math.ceil(count / batch_size))
     return max(for_steps, 3, min(usual, math.ceil(_ROWS_THAT_SUFFICE / count)))
 
 

@@ -2,11 +2,15 @@
 
 import inspect
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Integral, Real
 from typing import Any, Literal, Self, TypeVar, get_args, get_origin
 
+from perceptron_torch.output import text
+
 MAX_EPOCHS = 100
+MAX_JUDGED_EPOCHS = 400  # Held-out rows end nearly every run long before.
 
 T = TypeVar("T", bound="Settings")
 C = TypeVar("C", bound=type)
@@ -37,12 +41,13 @@ class CommonSettings(Settings):
 
     Args:
         lr: The learning rate. By default 0.5 for the rule, and for SGD set by the data's size.
-        keep: Which weights to keep: their average over the rows (the rule's default), the last
-            (SGD's default), or the best: those of the epoch with the fewest training errors.
-        patience: Stop after this many epochs without improvement. With auto the number follows
-            the data's size. With None only convergence or the epoch limit ends training.
+        keep: Which weights to keep: their average, the last, or the best: those of the epoch with
+            the fewest training errors. By default the average, but for SGD with a given lr or
+            one cycle the last.
+        patience: Stop after this many epochs without improvement. With auto, training stops by
+            itself. With None only convergence or the epoch limit ends it, and no row is held out.
         standardize: Centre and scale the features inside; the kept weights still take raw rows.
-            With auto the rule does so if its margin is auto, and SGD unless a module is given lr.
+            With auto the rule does so if its margin is auto, and SGD unless lr is given.
         class_weight: Multiplies each row's step: balanced, or a mapping from label to weight.
     """
 
@@ -73,6 +78,8 @@ class RuleSettings(CommonSettings):
     Args:
         margin: Rule: also update on a right row whose score leads by no more than this. None is
             the textbook rule, and auto follows the length of the rows.
+        noise: Rule: the size of the random numbers that are added to a row's scores before it is
+            judged. With auto it follows the automatic margin, and is 0 with any other.
         multiclass: Rule: the classes' units compete (joint), or each learns its class against
             the rest (ovr).
         backend: Rule: the code that runs it. With auto, a compiled kernel on the CPU and torch
@@ -80,11 +87,19 @@ class RuleSettings(CommonSettings):
     """
 
     margin: float | Literal["auto"] | None = "auto"
+    noise: float | Literal["auto"] = "auto"
     multiclass: Literal["joint", "ovr"] = "joint"
     backend: Literal["auto", "torch", "triton", "reference"] = "auto"
 
+    @property
+    def is_automatic(self) -> bool:
+        """Whether these are the defaults, which held-out rows judge."""
+        return self.margin == "auto" and self.keep in (None, "average")
+
     def check(self) -> None:
         super().check()
+        if self.noise != "auto":
+            require_number("noise", self.noise)
         if self.margin not in ("auto", None):
             require_number("margin", self.margin)
 
@@ -99,7 +114,7 @@ class SGDSettings(CommonSettings):
         momentum: SGD: the momentum.
         weight_decay: SGD: the L2 penalty.
         schedule: SGD: the rate is constant, or rises and falls to 0 over all epochs (one_cycle).
-            With auto it is one cycle, except in a module or partial_fit, which may be run again.
+            With auto it is constant, except in a fit or a command that is given lr or keep.
         max_grad_norm: SGD: longer gradients are shortened to this. With auto, an MLP's are,
             and those of sigmoid units with many classes.
     """
@@ -109,6 +124,11 @@ class SGDSettings(CommonSettings):
     weight_decay: float = 0.0
     schedule: Literal["auto", "constant", "one_cycle"] = "auto"
     max_grad_norm: float | Literal["auto"] | None = "auto"
+
+    @property
+    def is_automatic(self) -> bool:
+        """Whether these are the defaults, which held-out rows judge."""
+        return self.lr is None and self.schedule != "one_cycle" and self.keep in (None, "average")
 
     def check(self) -> None:
         super().check()
@@ -121,12 +141,11 @@ class SGDSettings(CommonSettings):
 
     def for_rows(self, rows: int, is_whole_run: bool = True) -> Self:
         """With the choices filled in that a caller who holds all the rows can make."""
-        schedule = "one_cycle" if is_whole_run else "constant"
+        schedule = "one_cycle" if is_whole_run and not self.is_automatic else "constant"
         return replace(
             self,
             batch_size=automatic_batch_size(rows) if self.batch_size is None else self.batch_size,
             schedule=schedule if self.schedule == "auto" else self.schedule,  # type: ignore[arg-type]
-            standardize=True if self.standardize == "auto" else self.standardize,
         )
 
 
@@ -165,12 +184,35 @@ def automatic_batch_size(rows: int) -> int:
     return min(256, 2 ** round(math.log2(size)))
 
 
-def with_settings_described(cls: C) -> C:
-    """Add the descriptions of a class's inherited settings to its `help()`."""
-    docs = (inspect.cleandoc(base.__doc__ or "") for base in cls.__mro__[1:] if is_dataclass(base))
-    described = "".join(doc.partition("Args:")[2] for doc in docs)
-    cls.__doc__ = f"{inspect.cleandoc(cls.__doc__ or '')}\n\nArgs:{described}"
-    return cls
+def class_weight_by_index(class_weight: Any, indices: dict[Any, int]) -> Any:
+    """A dict by label as one by class index. `indices` has each way to name a class."""
+    if not isinstance(class_weight, dict):
+        return class_weight
+    by_index = {
+        indices[label]: weight for label, weight in class_weight.items() if label in indices
+    }
+    strangers = [label for label in class_weight if label not in indices]
+    # A fold may lack a rare class, but then the other classes all have a weight.
+    if strangers and by_index.keys() != set(indices.values()):
+        raise ValueError(
+            f"class_weight names {text.listed(strangers)}, but the classes are "
+            f"{text.listed(list(indices))}"
+        )
+    return by_index
+
+
+def with_settings_described(group: type | None = None) -> Callable[[C], C]:
+    """Add to a class's `help()` a group's descriptions, or those that it inherits."""
+
+    def describe(cls: C) -> C:
+        bases = group.__mro__ if group else cls.__mro__[1:]
+        docs = (inspect.cleandoc(base.__doc__ or "") for base in bases if is_dataclass(base))
+        own = inspect.cleandoc(cls.__doc__ or "")
+        own += "" if "Args:" in own else "\n\nArgs:"
+        cls.__doc__ = own + "".join(doc.partition("Args:")[2] for doc in docs)
+        return cls
+
+    return describe
 
 
 def names_in(*groups: type[Settings]) -> set[str]:

@@ -3,23 +3,22 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from perceptron_torch.inputs.limits import require_model_size
-from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.layers import Layer, MultiLayerPerceptron, Perceptron, SigmoidPerceptron
 from perceptron_torch.learning.settings import NetworkSettings
 
 
 def new_layer(
-    kind: str, features: int, classes: int, shape: NetworkSettings, seed: int, bias: bool = True
+    kind: str, features: int, units: int, shape: NetworkSettings, seed: int, bias: bool = True
 ) -> Layer:
     """`kind` is "perceptron", "sigmoid" or "mlp". The caller's random numbers are left alone."""
-    units = unit_count(classes)
     hidden = shape.hidden_sizes if kind == "mlp" else ()
     hidden = (hidden,) if isinstance(hidden, int) else tuple(hidden)
-    require_model_size(classes, features, hidden)
+    require_model_size(units, features, hidden)
     if kind == "perceptron":
         return Perceptron(features, units, bias)
     with torch.random.fork_rng(devices=[]):
@@ -28,7 +27,6 @@ def new_layer(
             layer: Layer = MultiLayerPerceptron(features, hidden, units, shape.activation, bias)
         else:
             layer = SigmoidPerceptron(features, units, bias)
-    prepare_for_sgd(layer)
     return layer
 
 
@@ -37,8 +35,8 @@ def is_deep(layer: Layer) -> bool:
 
 
 @torch.no_grad()
-def prepare_for_sgd(layer: Layer) -> None:
-    """Start each of K classes at its share, 1/K.
+def prepare_for_sgd(layer: Layer, log_odds: np.ndarray | None = None) -> None:
+    """Start each unit at these `log_odds`, or each of K classes at its share, 1/K.
 
     From 1/2, the rush of all outputs towards -1 saturates them, and a saturated sigmoid has no
     gradient to come back by. Random weights would only add noise that training has to undo, so
@@ -47,7 +45,9 @@ def prepare_for_sgd(layer: Layer) -> None:
     parameters = list(layer.parameters())
     if not is_deep(layer):
         parameters[0].zero_()
-    if parameters[-1].dim() == 1:
+    if parameters[-1].dim() == 1 and log_odds is not None:
+        parameters[-1].copy_(torch.from_numpy(log_odds))
+    elif parameters[-1].dim() == 1:
         parameters[-1].fill_(-math.log(max(1, layer.out_features - 1)))
 
 

@@ -1,8 +1,9 @@
 """A learner's state is one flat dict of plain values and tensors."""
 
+import zlib
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 
@@ -16,26 +17,27 @@ def under(prefix: str, state: dict[str, Any]) -> dict[str, Any]:
     return {name.removeprefix(start): v for name, v in state.items() if name.startswith(start)}
 
 
-def moved(state: dict[str, Any], device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
-    """A state with copies of its tensors on `device`, and its real numbers in `dtype`."""
+def moved(state: dict[str, Any], like: Tensor, unless: tuple[str, ...] = ()) -> dict[str, Any]:
+    """A state with copies of its tensors on the device of `like`, and real ones in its dtype.
 
-    def move(tensor: Tensor) -> Tensor:
-        return tensor.detach().to(device, dtype if tensor.is_floating_point() else None, copy=True)
+    Names that start with one of `unless` are left where they are.
+    """
 
-    return {name: move(v) if isinstance(v, Tensor) else v for name, v in state.items()}
+    def move(name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor) or name.startswith(unless):
+            return value
+        dtype = like.dtype if value.is_floating_point() else None
+        return value.detach().to(like.device, dtype, copy=True)
+
+    return {name: move(name, value) for name, value in state.items()}
 
 
-def as_tensors(state: dict[str, Any]) -> dict[str, Tensor]:
-    """A state of tensors alone, as torch's tools expect. Numbers get no dimension; None goes."""
-
-    def tensor_of(value: Any) -> Tensor:
-        dtype = torch.float64 if isinstance(value, float) else None
-        return (
-            value if isinstance(value, Tensor) else torch.tensor(value, dtype=dtype, device="cpu")
+def checksum(tensors: Iterable[Tensor]) -> int:
+    """Tells weights that a user has changed from those that were handed over."""
+    total = 0
+    for tensor in tensors:
+        values = tensor.detach().cpu().float().numpy()
+        total = zlib.crc32(
+            values.T.data if values.T.flags.c_contiguous else values.ravel().data, total
         )
-
-    return {name: tensor_of(value) for name, value in state.items() if value is not None}
-
-
-def from_tensors(state: dict[str, Tensor]) -> dict[str, Any]:
-    return {name: value if value.dim() else value.item() for name, value in state.items()}
+    return total

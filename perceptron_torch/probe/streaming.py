@@ -1,5 +1,6 @@
 """The rule's learner as a module that learns from features as they pass by."""
 
+import math
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
@@ -7,16 +8,17 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from perceptron_torch import functional, kernels
+from perceptron_torch import earlier_formats, functional, kernels
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.limits import require_model_size
 from perceptron_torch.inputs.targets import IGNORED, unit_count
 from perceptron_torch.kernels import mixing
-from perceptron_torch.learning.rule import RuleLearner
+from perceptron_torch.learning.calibration import rows_to_keep
+from perceptron_torch.learning.learner import Learner, size_of
 from perceptron_torch.learning.settings import RuleSettings, require_count
-from perceptron_torch.learning.states import as_tensors, from_tensors, moved
 
+_STATISTICS_SHARE = 1 / 8  # Of the memory. Features that are being learned shift quickly.
 _AUTOMATIC_SHARE, _LEAST_MEMORY = 0.2, 1024
 
 
@@ -28,11 +30,13 @@ class Probe(nn.Module):
 
     Args:
         in_features: the length of a row of features.
-        classes: their number. Targets are class indices, or -100 for a row to skip.
+        classes: their number. Targets are class indices, or -100 for a row to skip. For several
+            labels a row they are a 0/1 matrix (..., classes).
         memory: about how many of the latest rows count. Set it while the features are still
             changing; "auto" is a fifth of the rows so far. `None` never forgets.
         across_ranks: in a distributed job, learn from all ranks' rows, so that all have the same
             probe. Every rank must then call `update` equally often.
+        multi_label: needed only for exactly two labels a row, since two classes share one unit.
 
     >>> features, labels = torch.tensor([[0.0, 5.0], [1.0, 5.0]]), torch.tensor([0, 1])
     >>> probe = Probe(in_features=2, classes=2)
@@ -50,6 +54,7 @@ class Probe(nn.Module):
         *,
         memory: int | Literal["auto"] | None = None,
         across_ranks: bool = False,
+        multi_label: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -63,7 +68,35 @@ class Probe(nn.Module):
         require_model_size(classes, in_features)
         self.in_features, self.classes = in_features, classes
         self.memory, self.across_ranks = memory, across_ranks
+        self._units = classes if multi_label else unit_count(classes)
         self._start(torch.empty(0, device=device, dtype=dtype))
+
+    @classmethod
+    def from_estimator(cls, estimator: Any) -> Self:
+        """A probe that goes on from a `PerceptronClassifier` fitted with its default settings.
+
+        Its class indices are places in the estimator's `classes_`.
+        """
+        weight, bias = map(torch.from_numpy, (estimator.coef_, estimator.intercept_))
+        classes = len(estimator.classes_)
+        probe = cls(weight.shape[1], classes, multi_label=len(weight) > 1, dtype=weight.dtype)
+        learner = probe._learner
+        learner.load_state_dict(estimator._state)
+        assert learner.profile.standardizer is not None
+        own = learner.profile.standardizer.from_raw([weight, bias])
+        learner.method.start_from(own, estimator._state["weights.seen"])
+        learner.evidence, learner.stored_factor = None, size_of(own) / estimator.temperature_
+        probe._kept = [weight.clone(), bias.clone()]
+        return probe
+
+    @property
+    def weight(self) -> Tensor:
+        """The averaged weights for raw features: (classes, in_features), or one row for two."""
+        return self._averaged()[0]
+
+    @property
+    def bias(self) -> Tensor:
+        return self._averaged()[1]
 
     @property
     def rows_seen(self) -> int:
@@ -87,13 +120,17 @@ class Probe(nn.Module):
             batch = Batch.checked(
                 features, targets, sample_weight, features=self.in_features, units=units
             )
-            rows.require_finite(batch.x, among=batch.order)
+            if learner.profile.is_surveyed:  # Else they are checked as they are measured.
+                rows.require_finite(batch.x, among=batch.order)
+            memory = self.memory or math.inf
+            if isinstance(memory, str):
+                memory = max(_LEAST_MEMORY, _AUTOMATIC_SHARE * learner.rows_learned)
+            batch = learner.admit(batch, _STATISTICS_SHARE * memory)
+            if len(batch) == 0:
+                return 0
             self._kept = None
-            if self.memory == "auto":
-                learner.forget(max(_LEAST_MEMORY, _AUTOMATIC_SHARE * learner.rows_learned))
-            elif self.memory is not None:
-                learner.forget(self.memory)
-            return learner.learn(batch)
+            learner.method.forget(memory)  # type: ignore[union-attr]
+            return learner.score_and_learn(batch).measure
 
     def scores(self, features: Tensor) -> Tensor:
         """(..., in_features) to (..., classes), by the averaged weights. It has no gradient."""
@@ -102,15 +139,13 @@ class Probe(nn.Module):
         x = rows.as_rows(features)
         if x.dim() == 0 or x.shape[-1] != self.in_features:
             raise ValueError(f"expected rows of {self.in_features} features, got {tuple(x.shape)}")
-        if self._kept is None:
-            self._kept = self._learner.kept()
-        weight, bias = self._kept
+        weight, bias = self._averaged()
         if x.numel() == 0:
             return weight.new_zeros(*x.shape[:-1], self.classes)
         scores = kernels.scores(
             x if x.dim() == 2 else x.reshape(-1, self.in_features), weight, bias
         )
-        if self.classes == 2:  # One unit scores the second class against the first.
+        if self._units == 1:  # One unit scores the second class against the first.
             scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
         return scores.to(weight.device).view(*x.shape[:-1], self.classes)
 
@@ -118,13 +153,19 @@ class Probe(nn.Module):
         return self.scores(features)
 
     def predict(self, features: Tensor) -> Tensor:
-        """(..., in_features) to class indices (...)."""
-        return self.scores(features).argmax(dim=-1)
+        """(..., in_features) to class indices (...), or with several labels to 0/1 for each."""
+        scores = self.scores(features)
+        return (
+            (scores > 0).long() if self._learner.profile.is_multi_label else scores.argmax(dim=-1)
+        )
 
     def predict_proba(self, features: Tensor) -> Tensor:
         """(..., classes), calibrated on recent rows as they were scored before being learned."""
-        temperature = self._learner.calibration().temperature
-        return functional.probabilities(self.scores(features), temperature)
+        learner = self._learner
+        temperature = learner.temperature(learner.method.kept())
+        return functional.probabilities(
+            self.scores(features), temperature, learner.profile.is_multi_label
+        )
 
     def reset(self) -> None:
         """Forget everything."""
@@ -134,20 +175,28 @@ class Probe(nn.Module):
         return f"in_features={self.in_features}, classes={self.classes}, memory={self.memory!r}"
 
     def _start(self, like: Tensor) -> None:
-        like = like.to(torch.promote_types(like.dtype, torch.float32))
-        units = unit_count(self.classes)
         with torch.inference_mode(False):
-            self._learner = RuleLearner.from_zeros(
-                units, self.in_features, True, like, RuleSettings()
-            )
+            self._learner = self._new_learner(like)
         self._kept = None
+
+    def _new_learner(self, like: Tensor) -> Learner:
+        return Learner.for_rule((self._units, self.in_features), True, like, RuleSettings())
+
+    def _averaged(self) -> list[Tensor]:
+        if self._kept is None:
+            self._kept = self._learner.for_raw_rows(self._learner.method.kept())
+        return self._kept
 
     def _from_all_ranks(
         self, features: Tensor, targets: Tensor, weights: Tensor | None
     ) -> tuple[Tensor, Tensor, Tensor | None]:
         """Every rank's rows, in the order of the ranks. Skipped rows pad the shorter batches."""
         like = self._learner.profile.like
+        like = like.to(mixing.collective_device(like.device))
         features = features.detach().to_dense().reshape(-1, features.shape[-1])
+        targets = (
+            targets.reshape(len(features), -1) if len(features) else targets.flatten()[:, None]
+        )
         longest = torch.tensor(len(features), device=like.device)
         dist.all_reduce(longest, dist.ReduceOp.MAX)
 
@@ -160,7 +209,7 @@ class Probe(nn.Module):
 
         return (
             gathered(features.to(like), 0),
-            gathered(targets.to(like.device, torch.int64).flatten(), IGNORED),
+            gathered(targets.to(like.device, torch.int64), IGNORED),
             None if weights is None else gathered(weights.to(like).flatten(), 0),
         )
 
@@ -180,8 +229,7 @@ class Probe(nn.Module):
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        state = as_tensors(self._learner.state_dict())
-        destination.update({prefix + name: tensor for name, tensor in state.items()})
+        destination.update({prefix + name: tensor for name, tensor in self._tensors().items()})
 
     def _load_from_state_dict(
         self,
@@ -194,15 +242,55 @@ class Probe(nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        own, like = self._learner.weights.weight, self._learner.profile.like
-        if "weights.weight" not in state:
-            missing_keys.append(f"{prefix}weights.weight")
-        elif state["weights.weight"].shape != own.shape:
+        own = self._tensors()
+        saved_shape = state.get("weights.weight", own["weights.weight"]).shape
+        if saved_shape != own["weights.weight"].shape:
             error_msgs.append(
                 f"size mismatch for {prefix}weights.weight: the state has "
-                f"{tuple(state['weights.weight'].shape)}, and this probe {tuple(own.shape)}"
+                f"{tuple(saved_shape)}, and this probe {tuple(own['weights.weight'].shape)}"
             )
-        else:
-            with torch.inference_mode(False):
-                self._learner.load_state_dict(moved(from_tensors(state), like.device, like.dtype))
-            self._kept = None
+            return
+        with torch.inference_mode(False):
+            learner = self._new_learner(self._learner.profile.like)
+            if not earlier_formats.update_probe_state(state, learner):
+                if missing := own.keys() - state.keys():
+                    missing_keys.extend(prefix + name for name in sorted(missing))
+                    return
+                learner.load_state_dict(_unpadded(state))
+        self._learner, self._kept = learner, None
+
+    def _tensors(self) -> dict[str, Tensor]:
+        """The learner's state under fixed names and in fixed shapes, as torch's tools expect."""
+        learner, like = self._learner, self._learner.profile.like
+        state, most = learner.state_dict(), rows_to_keep(self._units)
+        state["evidence.rows"] = len(state.get("evidence.scores", ()))
+        state.setdefault("evidence.is_joint", False)
+        shapes = {
+            "evidence.scores": (most, self._units),
+            "evidence.is_true": (most, self._units),
+            "evidence.weights": (most,),
+            "evidence.prior": (self._units,),
+            "profile.first_rows.0": (learner.profile.first_rows_kept, self.in_features),
+        }
+        for name, shape in shapes.items():
+            padded = like.new_zeros(shape)
+            if name in state:
+                padded[: len(state[name])] = state[name].to_dense()
+            state[name] = padded
+        return {
+            name: torch.as_tensor(value, dtype=like.dtype if isinstance(value, float) else None)
+            .to(like.device)
+            .contiguous()
+            for name, value in state.items()
+        }
+
+
+def _unpadded(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """The inverse of `Probe._tensors`."""
+    state: dict[str, Any] = {k: v if v.dim() else v.item() for k, v in tensors.items()}
+    count, first_rows = state.pop("evidence.rows"), state.pop("profile.first_rows.0")
+    for name in "scores", "is_true", "weights":
+        state[f"evidence.{name}"] = state[f"evidence.{name}"][:count]
+    if not state["profile.is_surveyed"] and 0 < state["profile.rows"] < len(first_rows):
+        state["profile.first_rows.0"] = first_rows[: state["profile.rows"]].to("cpu", copy=True)
+    return {k: v for k, v in state.items() if count or not k.startswith("evidence.")}

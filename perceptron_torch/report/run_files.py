@@ -123,9 +123,7 @@ def _points(dataset: Dataset) -> dict[str, Any]:
 def _in_file_units(model: Model, parameters: Sequence[Tensor] = ()) -> Layer:
     """A copy of the layer, with these parameters if given, that takes rows as the file has them."""
     layer, scaling = copy.deepcopy(model.layer).double(), model.preprocessing.scaling
-    standardizer = Standardizer(
-        1 / scaling.scale, shift=-scaling.center / scaling.scale, longest=np.inf
-    )
+    standardizer = Standardizer(scaling.center, 1 / scaling.scale)
     set_parameters(layer, standardizer.to_raw(parameters or list(layer.parameters())))
     return layer
 

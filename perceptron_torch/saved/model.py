@@ -27,7 +27,7 @@ from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.settings import MISSING
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
-from perceptron_torch.layers import KINDS, Layer, MultiLayerPerceptron, kind_name
+from perceptron_torch.layers import KINDS, Layer, MultiLayerPerceptron, describe
 from perceptron_torch.learning.states import under
 from perceptron_torch.output import files
 from perceptron_torch.saved import in_place
@@ -90,7 +90,7 @@ class Model:
 
     @property
     def kind(self) -> str:
-        return kind_name(self.layer)
+        return describe(self.layer)["kind"]
 
     def predict(self, data: Any) -> np.ndarray:
         """Each row's label (rows,). With several labels a row, a 0/1 matrix (rows, labels)."""

@@ -75,6 +75,7 @@ class RunCheckpoint(Checkpoint):
 
     def __init__(self) -> None:
         self.identity: dict[str, Any] = {}
+        self.first_version = CHECKPOINT_VERSION  # Of the checkpoint with which the run began.
         self.checkpoint = self.log_file = Path()  # Set once the run has its folder.
         self._due = 0.0
 
@@ -90,4 +91,5 @@ class RunCheckpoint(Checkpoint):
         self._due = time.perf_counter() + _TRAINING_PER_SAVING * (time.perf_counter() - began)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        checkpoint["run"] = {"format_version": CHECKPOINT_VERSION, "identity": self.identity}
+        versions = {"format_version": CHECKPOINT_VERSION, "first_version": self.first_version}
+        checkpoint["run"] = versions | {"identity": self.identity}

@@ -1,4 +1,4 @@
-"""How Lightning's training step drives each learner."""
+"""How Lightning's training step drives each method."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.layers import Layer
-from perceptron_torch.learning.descent import SGDLearner
-from perceptron_torch.learning.rule import RuleLearner
-from perceptron_torch.learning.settings import LearnerSettings, RuleSettings, SGDSettings
-from perceptron_torch.training.batches import Batches
+from perceptron_torch.learning.descent import SGDMethod
+from perceptron_torch.learning.learner import Learned
+from perceptron_torch.learning.training import Training
 from perceptron_torch.training.callbacks import EpochBar, RunCheckpoint
 
 
@@ -27,83 +25,60 @@ class StepCounter(Optimizer):
         """The learner has all the state."""
 
 
-class RuleDriver:
-    """One step for each batch, whatever its size."""
-
-    is_automatic = False
-    network = None
-
-    def __init__(self, layer: Layer, settings: LearnerSettings, mix_every: int | None) -> None:
-        self.learner = RuleLearner.from_layer(layer, RuleSettings.taken_from(settings))
-        self.learner.mix_every = mix_every
-
-    def new_optimizer(self, module: LightningModule) -> Optimizer:
-        plugin: Any = module.trainer.precision_plugin
-        if getattr(plugin, "scaler", None):  # It would wait for gradients that never come.
-            plugin.scaler = None
-        return StepCounter(module.get_submodule("layer").parameters(), {"lr": self.learner.lr})
-
-    def step(self, module: LightningModule, batch: Batch, batch_idx: int) -> None:
-        with self.learner.threads():
-            self.learner.learn(batch)
-        optimizer: Any = module.optimizers()
-        optimizer.step()
-
-    def before_optimizer_step(self, module: LightningModule, optimizer: Optimizer) -> None:
-        """The rule has no gradients to clip."""
-
-
-class SGDDriver:
-    """One step a batch by automatic optimisation, or with `batch_size` several by hand."""
-
-    def __init__(self, layer: Layer, settings: LearnerSettings) -> None:
-        self.learner = SGDLearner(layer, SGDSettings.taken_from(settings))
-        self.network, self.is_automatic = self.learner.network, settings.batch_size is None
-
-    def new_optimizer(self, module: LightningModule) -> Optimizer:
-        is_cycling = self.learner.settings.schedule == "one_cycle"
-        if is_cycling and (module.trainer.max_epochs or 0) < 1:
+def new_optimizer(module: LightningModule, run: Training) -> Optimizer:
+    method, plugin = run.learner.method, module.trainer.precision_plugin
+    if isinstance(method, SGDMethod):
+        if method.settings.schedule == "one_cycle" and (module.trainer.max_epochs or 0) < 1:
             raise ValueError("schedule='one_cycle' needs the trainer's max_epochs")
-        return self.learner.new_optimizer()
+        return method.new_optimizer()
+    if getattr(plugin, "scaler", None):  # It would wait for gradients that never come.
+        plugin.scaler = None  # type: ignore[attr-defined]
+    return StepCounter(module.get_submodule("layer").parameters(), {"lr": method.lr})
 
-    def step(self, module: LightningModule, batch: Batch, batch_idx: int) -> Tensor | None:
-        trainer, learner = module.trainer, self.learner
-        epochs, batches = trainer.max_epochs or 1, trainer.num_training_batches
-        start, end = ((trainer.current_epoch + (batch_idx + i) / batches) / epochs for i in (0, 1))
-        learner.place_in_cycle(start, end, len(batch))
-        if self.is_automatic:
-            losses = list(learner.losses(batch))
-            if not losses and trainer.world_size > 1:  # The other ranks wait for a gradient.
-                return 0 * torch.stack([tensor.sum() for tensor in learner.parameters()]).sum()
-            return losses[0] if losses else None
 
-        optimizer: Any = module.optimizers()
-        if _needs_no_hooks(trainer):
-            learner.learn(batch)
-            optimizer.step()  # There are no gradients left, so it only counts the batch.
-            return None
+def training_step(module: LightningModule, run: Training, batch: Batch, index: int) -> Any:
+    """One step for the rule or for automatic optimisation; with `batch_size`, several by hand."""
+    trainer, method = module.trainer, run.learner.method
+    epochs, batches = trainer.max_epochs or 1, trainer.num_training_batches
+    start, end = ((trainer.current_epoch + (index + i) / batches) / epochs for i in (0, 1))
+    run.place_in_cycle(start, end, len(batch))
+    if isinstance(method, SGDMethod) and module.automatic_optimization:
+        return _loss_of(run, method, batch)
+    optimizer: Any = module.optimizers()
 
-        def take_step(loss: Tensor) -> bool:
-            module.manual_backward(loss)
-            optimizer.step()
-            return not 0 <= trainer.max_steps <= trainer.global_step
+    def descend(loss: Tensor) -> bool:
+        module.manual_backward(loss)
+        optimizer.step()
+        return not 0 <= trainer.max_steps <= trainer.global_step
 
-        learner.learn(batch, take_step)
-        return None
+    is_watched = isinstance(method, SGDMethod) and not (run.fold and _needs_no_hooks(trainer))
+    with method.threads():
+        run.learn(batch, descend if is_watched else None)
+    if not is_watched:
+        optimizer.step()  # There are no gradients, so it only counts the batch.
+    return None
 
-    def before_optimizer_step(self, module: LightningModule, optimizer: Optimizer) -> None:
+
+def before_optimizer_step(module: LightningModule, run: Training, optimizer: Optimizer) -> None:
+    if isinstance(method := run.learner.method, SGDMethod):
         scaler = getattr(module.trainer.precision_plugin, "scaler", None)
         if scaler is not None and optimizer.defaults["fused"]:
             scaler.unscale_(optimizer)  # Lightning leaves this to a fused optimizer's step.
-        self.learner.clip_gradients()
+        method.clip_gradients()
+
+
+def _loss_of(run: Training, method: SGDMethod, batch: Batch) -> Tensor | None:
+    for step in method.steps(run.learner.admit(batch), size=max(1, len(batch))):
+        loss = method.loss(step)
+        run.count(Learned(loss.detach() * len(step.signs), len(step.signs)))
+        return loss
+    if run.ranks.count > 1:  # The other ranks wait for a gradient.
+        return 0 * torch.stack([tensor.sum() for tensor in method.network.parameters()]).sum()
+    return None
 
 
 def _needs_no_hooks(trainer: Trainer) -> bool:
-    """Whether this is a plain run of `train` or `compare`, in which nobody watches single steps.
-
-    Lightning's hooks around them would add a third to a small step.
-    """
+    """Whether nobody watches single steps, around which Lightning's hooks would add a third."""
     is_plain = trainer.world_size == 1 and trainer.precision == "32-true" and trainer.max_steps < 0
     callbacks = getattr(trainer, "callbacks", [])
-    has_own_callbacks = all(isinstance(each, EpochBar | RunCheckpoint) for each in callbacks)
-    return is_plain and has_own_callbacks and isinstance(trainer.train_dataloader, Batches)
+    return is_plain and all(isinstance(each, EpochBar | RunCheckpoint) for each in callbacks)

@@ -1,7 +1,6 @@
 """The half of `PerceptronModule` that reads batches and judges the kept weights."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
@@ -15,6 +14,8 @@ from perceptron_torch.inputs.loaded import Loaded, main_output
 from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.layers import Layer
 from perceptron_torch.metrics import Quality, Tally
+from perceptron_torch.scoring import layer_scores
+from perceptron_torch.training.batches import Checked
 
 _SCORE_BYTES = 8 << 20
 
@@ -65,13 +66,6 @@ class EvaluatingModule(LightningModule):
             self.encoder.eval()
         return self
 
-    def transfer_batch_to_device(
-        self, batch: Any, device: torch.device, dataloader_idx: int
-    ) -> Any:
-        if isinstance(batch, Batch):
-            return batch
-        return super().transfer_batch_to_device(batch, device, dataloader_idx)
-
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
         self._judge("val", self._checked(batch), dataloader_idx)
 
@@ -98,8 +92,8 @@ class EvaluatingModule(LightningModule):
             return main_output(loaded.through(self.encoder))
 
     def _checked(self, batch: Any, is_training: bool = False) -> Batch:
-        if isinstance(batch, Batch):
-            return batch
+        if isinstance(batch, Checked):
+            return batch.batch
         loaded, layer = Loaded.of(batch), self.layer
         targets = rows.as_rows(loaded.required_targets())
         checked = Batch.checked(
@@ -113,19 +107,13 @@ class EvaluatingModule(LightningModule):
             self.label_style.notice(targets, checked)
         return checked
 
-    @torch.no_grad()
-    def _scores(self, x: Tensor) -> Tensor:
-        with torch.autocast(self.device.type, enabled=False):  # As the saved model will.
-            scores = self.layer.scores(x)
-        if not scores.sum().isfinite():
-            rows.require_finite(x)
-            rows.require_finite(scores, "score")
-        return scores
-
-    def _scored_slabs(self, batch: Batch) -> Iterator[tuple[Tensor, Batch]]:
-        for slab in batch.slabs(self.layer.out_features, _SCORE_BYTES):
-            slab = slab.to(self.device)
-            yield self._scores(slab.x), slab
+    def _scores(self, given: Any) -> Tensor:
+        """(..., features) to (..., units)."""
+        x, features = rows.as_rows(given), self.layer.in_features
+        if x.shape[-1:] != (features,):
+            raise ValueError(f"expected rows of {features} features, got {tuple(x.shape)}")
+        scores = layer_scores(self.layer, x if x.dim() == 2 else x.reshape(-1, features))
+        return scores.view(*x.shape[:-1], -1)
 
     def _judge(self, stage: str, batch: Batch, loader: int) -> None:
         units, loss = self.layer.out_features, 0.0
@@ -138,7 +126,9 @@ class EvaluatingModule(LightningModule):
                 is_brief=True,
                 across_ranks=self.trainer.world_size > 1,
             )
-        for scores, slab in self._scored_slabs(batch):
+        for slab in batch.slabs(units, _SCORE_BYTES):
+            scores = self._scores(slab.x)
+            slab = replace(slab, x=scores).to(scores.device)
             if self.logs_loss:
                 outputs = functional.bipolar_sigmoid(scores)
                 loss += float(functional.row_errors(outputs, slab.signs(units)).sum())

@@ -4,9 +4,10 @@ import inspect
 import math
 import time
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,36 +15,48 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from perceptron_torch.inputs.batch import Batch, Converted
+from perceptron_torch import earlier_formats
+from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import mixing
-from perceptron_torch.layers import Layer, Perceptron
+from perceptron_torch.layers import Layer, Perceptron, describe, is_untrained
 from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
+from perceptron_torch.learning.folds import Rows
+from perceptron_torch.learning.judge import sample_of
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.settings import (
     LearnerSettings,
     RuleSettings,
     SGDSettings,
+    class_weight_by_index,
     names_in,
     require_effect,
     require_one_of,
+    with_settings_described,
 )
 from perceptron_torch.learning.starts import set_parameters
-from perceptron_torch.learning.states import moved
+from perceptron_torch.learning.states import checksum
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
-from perceptron_torch.training import checkpoints
-from perceptron_torch.training.batches import Batches
-from perceptron_torch.training.drivers import RuleDriver, SGDDriver
+from perceptron_torch.learning.training import Read, Training
+from perceptron_torch.training import checkpoints, drivers
 from perceptron_torch.training.evaluating import EvaluatingModule, LabelStyle
 
 
+@with_settings_described(LearnerSettings)
 class PerceptronModule(EvaluatingModule):
     """Trains a layer by the perceptron rule, or by SGD on the squared error.
 
     A batch is (x, y), (x, y, row weights) or a dict. Training moves a copy of the weights, and
     after each epoch `layer` receives the kept ones, for raw rows. So validation, test, prediction
-    and your own reference to the layer all use those. Other keyword arguments are the fields of
-    `perceptron_torch.learning.settings.LearnerSettings`.
+    and your own reference to the layer all use those. With the default settings, the validation
+    loader decides when training ends.
+
+    >>> module = PerceptronModule(Perceptron(in_features=784, out_features=10))
+    >>> Trainer().fit(module, train_loader, validation_loader)  # doctest: +SKIP
+
+    Attributes:
+        history: a dict for each epoch.
+        quality: the figures and confusion matrix of the latest "val" and "test".
 
     Args:
         layer: A Perceptron, SigmoidPerceptron or MultiLayerPerceptron. It may be left out only in
@@ -51,10 +64,7 @@ class PerceptronModule(EvaluatingModule):
         encoder: A frozen module that turns a batch's inputs into the layer's rows.
         method: By default a Perceptron gets the rule, and the others SGD.
         mix_every: Rule, on several devices: the batches between averagings of their weights.
-
-    Attributes:
-        history: a dict for each epoch.
-        quality: the figures and confusion matrix of the latest "val" and "test".
+        seed: Rule: seeds the noise.
     """
 
     def __init__(
@@ -64,6 +74,7 @@ class PerceptronModule(EvaluatingModule):
         encoder: nn.Module | None = None,
         method: Literal["rule", "sgd"] | None = None,
         mix_every: int | None = 1,
+        seed: int = 0,
         **settings: Any,
     ) -> None:
         super().__init__(encoder)
@@ -71,14 +82,15 @@ class PerceptronModule(EvaluatingModule):
         self.settings.check()
         require_one_of("method", method, ("rule", "sgd", None))
         mixing.require_interval(mix_every)
-        self.method, self.mix_every = method, mix_every
+        self.method, self.mix_every, self.seed = method, mix_every, seed
         self.history: list[dict[str, float]] = []
-        self._allows_idle_settings = checkpoints.are_version_1_settings(settings)
+        self._allows_idle_settings = earlier_formats.are_version_1_settings(settings)
         self._is_restored = self._is_in_epoch = False
-        self.starts_from_layer = False  # Even if its weights look untrained; see `SGDLearner`.
+        self.rows: Rows | None = None  # All the training rows, if a command has them at hand.
         if layer is not None:
             self._adopt(layer)
-        hyperparameters = {"method": self.method, "mix_every": mix_every} | vars(self.settings)
+        hyperparameters = {"method": self.method, "mix_every": mix_every, "seed": seed}
+        hyperparameters |= vars(self.settings)
         # Given no frame, Lightning makes a reference cycle that keeps our callers' rows alive.
         self.save_hyperparameters(
             hyperparameters, ignore=["layer", "encoder"], frame=inspect.currentframe()
@@ -92,24 +104,19 @@ class PerceptronModule(EvaluatingModule):
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)
 
     @property
-    def learner(self) -> Learner:
-        return self._driver.learner
-
-    @property
     def stop_reason(self) -> str:
         """One of "converged" (an epoch without updates), "plateau" and "epoch_limit"."""
-        return self.learner.stopping.reason or EPOCH_LIMIT
+        return self.run.stopping.reason or EPOCH_LIMIT
 
     def setup(self, stage: str) -> None:
         if not hasattr(self, "layer"):
             raise ValueError("PerceptronModule needs a layer, unless it comes from a checkpoint")
         if stage != "fit":
             return
-        if self.learner.rows_learned == 0:
-            self._new_driver()  # The layer may have been given other weights meanwhile.
-        given = [parameter.detach() for parameter in self.layer.parameters()]
-        if not self.learner.has_given(given) or (self.starts_from_layer and not self.history):
-            self.learner.start_from(given)
+        if self.run.learner.rows_learned == 0:
+            self._start_anew()  # The layer may have been given other weights meanwhile.
+        elif checksum(self.layer.parameters()) != self._published:
+            self.run.start_from(list(self.layer.parameters()))
         self._is_restored = False
         # DDP would wait for these gradients, which never come. It is set up by `on_fit_start`.
         idle = [self.encoder, self.layer if self.network is not None else None]
@@ -119,42 +126,46 @@ class PerceptronModule(EvaluatingModule):
             parameter.requires_grad_(False)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        self.learner.to(self.device, next(self.layer.parameters()).dtype)
-        self.learner.ranks = Ranks(self.trainer.world_size)
-        return self._driver.new_optimizer(self)
+        self.run.to(self.device, next(self.layer.parameters()).dtype)
+        self.run.ranks = Ranks(self.trainer.world_size)
+        return drivers.new_optimizer(self, self.run)
 
     def on_fit_start(self) -> None:
         for parameter in self._thawed:
             parameter.requires_grad_(True)
+        began = time.perf_counter()
+        if self.rows is not None:
+            with self._learners_threads():
+                self.run.begin(self.rows)
+        self._early_seconds = time.perf_counter() - began
 
     def on_train_start(self) -> None:
-        began, loader, learner = time.perf_counter(), self.trainer.train_dataloader, self.learner
-        with self._reading_again() as batches, self._learners_threads():
-            if isinstance(loader, Batches):
-                learner.survey(loader.in_file_order())
-            elif learner.wants_survey and _can_be_read_again(loader):
-                learner.survey(batches)
+        began, run, trainer = time.perf_counter(), self.run, self.trainer
+        with self._reading_training_rows() as read, self._learners_threads():
+            if self.rows is None:
+                can_read = _can_be_read_again(trainer.train_dataloader)
+                run.begin_reading(read if can_read else None, self._validation_rows())
             if not self._is_restored:
-                learner.go_on(batches)
-        self._survey_seconds = 0.0 if self.history else time.perf_counter() - began
-        self.trainer.should_stop |= learner.stopping.reason is not None
+                run.go_on(read)
+        self._early_seconds += time.perf_counter() - began
+        trainer.should_stop |= run.stopping.reason is not None
 
     def on_train_epoch_start(self) -> None:
-        self._began, self._epochs_before = (
-            time.perf_counter() - self._survey_seconds,
-            len(self.history),
-        )
-        self._survey_seconds = 0.0
+        self._began = time.perf_counter() - (0 if self.history else self._early_seconds)
+        self._epochs_before = len(self.history)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         self._is_in_epoch = True
         with self._starting_over_on_error():
-            return self._driver.step(self, self._checked(batch, is_training=True), batch_idx)
+            checked = self._checked(batch, is_training=True)
+            return drivers.training_step(self, self.run, checked, batch_idx)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        self._driver.before_optimizer_step(self, optimizer)
+        drivers.before_optimizer_step(self, self.run, optimizer)
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self.automatic_optimization:
+            self.run.learner.method.after_step()  # type: ignore[union-attr]
         # Lightning validates before it ends the epoch, and validation must see the kept weights.
         if self.trainer.is_last_batch or batch_idx + 1 >= self.trainer.num_training_batches:
             self._close_epoch()
@@ -171,54 +182,86 @@ class PerceptronModule(EvaluatingModule):
     def on_train_epoch_end(self) -> None:
         if self._is_in_epoch:  # It was cut short, so it proves neither convergence nor a plateau.
             self._close_epoch()
-            self.learner.stopping.restart()
+            self.run.stopping.restart()
             self._publish()
         if len(self.history) == self._epochs_before:  # A loader that can be read once is used up.
             self.trainer.should_stop = True
             return
-        name = self.learner.measure_name
+        name = self.run.learner.method.measure_name
         self.log(f"train_{name}", float(self.history[-1][name]), prog_bar=True, sync_dist=True)
-        self.trainer.should_stop |= self.learner.stopping.reason is not None
-
-    def on_train_end(self) -> None:
-        self.learner.finish()
-        if not self.learner.beats_guessing() and self.trainer.is_global_zero:
-            warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=1)
+        if not self.trainer.enable_validation:
+            known = [e["validation_accuracy"] for e in self.history if "validation_accuracy" in e]
+            self.log_dict({"val_accuracy": known[-1]} if known else {}, sync_dist=True)
+        self.trainer.should_stop |= self.run.stopping.reason is not None
 
     def on_fit_end(self) -> None:
-        self.learner.ranks = Ranks()
-        self.learner.to(self.device)  # Lightning has moved the module back to the CPU.
+        """Checkpoints have the state from before this, so a resumed run ends the same way."""
+        run, began = self.run, time.perf_counter()
+        run.ranks = Ranks()
+        if self.network is not None:  # Lightning has moved it, and its momentum, to the CPU.
+            run.learner.load_state_dict(run.learner.state_dict())
+        with self._learners_threads():
+            beats_guessing = run.finish()
+        run.to(self.device)
+        if self.rows is not None and self.history:
+            self._publish()
+            self.history[-1]["seconds"] += time.perf_counter() - began
+        self.rows = None
+        if not beats_guessing and self.trainer.is_global_zero:
+            warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=1)
+
+    def get_extra_state(self) -> dict[str, Any]:
+        """Forked and spawned ranks hand only the state dict back to their parent."""
+        return {"history": self.history, **vars(self.label_style)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.history = list(state["history"])
+        self.label_style = LabelStyle(**{k: v for k, v in state.items() if k != "history"})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._is_in_epoch:
             self._publish()  # In place, so the checkpoint's state dict sees it.
         checkpoint["perceptron"] = {
             "format_version": checkpoints.CHECKPOINT_VERSION,
-            "layer": checkpoints.layer_description(self.layer),
-            "learner": self.learner.state_dict(),
-            "label_style": dict(vars(self.label_style)),
-            "history": self.history,
+            "layer": describe(self.layer),
+            "learner": self.run.state_dict(),
         }
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        saved = checkpoint["perceptron"]
+        saved, tensors = checkpoint["perceptron"], checkpoint["state_dict"]
         if saved.get("format_version", 1) > checkpoints.CHECKPOINT_VERSION:
             raise ValueError("this checkpoint is from a newer release; upgrade perceptron_torch")
-        if self.encoder is None and any(k.startswith("encoder.") for k in checkpoint["state_dict"]):
+        if self.encoder is None and any(name.startswith("encoder.") for name in tensors):
             raise ValueError("this checkpoint was trained behind an encoder; pass encoder=")
-        if not hasattr(self, "layer"):
-            self._adopt(checkpoints.layer_in(checkpoint))
-        checkpoints.require_same_layer(checkpoint, self.layer)
-        learner, like = self.learner, self.learner.profile.like
-        if checkpoints.is_version_1(checkpoint):
-            checkpoints.restore_version_1(checkpoint, learner)
-            state = learner.state_dict()
-        else:
-            state, self.label_style = saved["learner"], LabelStyle(**saved["label_style"])
-        if not learner.is_same_kind(state):
+        own = describe(self.layer) if hasattr(self, "layer") else None
+        described = earlier_formats.described_layer(checkpoint, own)
+        if own is None:
+            self._adopt(checkpoints.layer_in(checkpoint, described))
+        elif described != own:
+            raise ValueError(
+                f"the checkpoint holds the layer {described}, but the module has {own}"
+            )
+        earlier_formats.update_checkpoint(checkpoint, self.run)
+        if not self.run.learner.method.can_load(saved["learner"]):
             raise ValueError("this checkpoint was trained with another method or keep setting")
-        learner.load_state_dict(moved(state, like.device, like.dtype))
-        self.history, self._is_restored = list(saved["history"]), True
+        self.run.load_state_dict(saved["learner"])
+        self._published = checksum(t for name, t in tensors.items() if name.startswith("layer."))
+        self._is_restored = True
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())  # Weights alone do.
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Half precision would round the updates away, so only an encoder is converted to it."""
+        parts = [getattr(self, name, None) for name in ("layer", "network")]
+        own = {id(tensor) for part in parts if part is not None for tensor in part.parameters()}
+
+        def convert(tensor: Tensor) -> Tensor:
+            new = fn(tensor)
+            return tensor.to(new.device) if id(tensor) in own and new.element_size() < 4 else new
+
+        return super()._apply(convert, recurse)
 
     def _adopt(self, layer: Layer) -> None:
         self.layer = layer
@@ -230,59 +273,90 @@ class PerceptronModule(EvaluatingModule):
         if self.method == "sgd" and self.mix_every != 1:
             raise ValueError(f"mix_every={self.mix_every} has no effect on SGD; remove it")
         self.logs_loss = self.method == "sgd"
-        self._new_driver()
+        self.automatic_optimization = self.method == "sgd" and self.settings.batch_size is None
+        self._start_anew()
 
-    def _new_driver(self) -> None:
-        class_weight = _by_class_index(self.settings.class_weight, self.layer.out_features)
+    def _start_anew(self) -> None:
+        """From the layer's weights, unless it still has those that it was made with."""
+        layer, parameters = self.layer, list(self.layer.parameters())
+        # One unit's negative class may be called -1, 0 or False, and a config may spell it.
+        labels = [-1, 0, 1, False, True] if layer.out_features == 1 else range(layer.out_features)
+        indices = {name: max(0, int(label)) for label in labels for name in (label, str(label))}
+        class_weight = class_weight_by_index(self.settings.class_weight, indices)
         settings = replace(self.settings, class_weight=class_weight)
-        self._driver: RuleDriver | SGDDriver = (
-            RuleDriver(self.layer, settings, self.mix_every)
-            if self.method == "rule"
-            else SGDDriver(self.layer, settings)
-        )
-        self.network = self._driver.network  # A submodule, so that DDP shares its gradients.
-        self.automatic_optimization = self._driver.is_automatic
+        if self.method == "sgd":
+            learner = Learner.for_sgd(layer, SGDSettings.taken_from(settings))
+        elif sum(parameter.dim() == 2 for parameter in parameters) > 1:
+            raise ValueError("the rule trains one layer's weight; hidden layers need SGD")
+        else:
+            weight, rule = parameters[0], RuleSettings.taken_from(settings)
+            learner = Learner.for_rule(weight.shape, len(parameters) > 1, weight, rule, self.seed)
+            learner.method.mix_every = self.mix_every  # type: ignore[union-attr]
+        self.run = Training(learner, self.seed)
+        self._published: int | None = None  # The checksum of what the layer last received.
+        # A submodule, so that DDP shares its gradients.
+        self.network: nn.Module | None = getattr(learner.method, "network", None)
+        # A command's layer is only a shape. Who names a rate or a margin expects plain training.
+        is_blank = is_untrained(layer) and (learner.profile.standardizes or self.rows is not None)
+        if not is_blank and (self.method == "sgd" or any(map(Tensor.any, parameters))):
+            self.run.start_from(parameters)
 
     def _close_epoch(self) -> None:
-        self._is_in_epoch, learner = False, self.learner
+        self._is_in_epoch, run = False, self.run
         with self._starting_over_on_error(), self._learners_threads():
-            if learner.keep == "best":
-                with self._reading_again() as batches:
-                    measure = learner.end_epoch(batches)
-            else:
-                measure = learner.end_epoch()
+            with self._reading_training_rows(run.learner.method.keep == "best") as read:
+                measure = run.end_epoch(read)
             self._publish()
         earlier = self.history[-1]["seconds"] if self.history else 0
-        times = {
-            "epoch": learner.stopping.epochs,
-            "seconds": earlier + time.perf_counter() - self._began,
-        }
-        self.history.append(times | {learner.measure_name: measure})
+        seconds = earlier + time.perf_counter() - self._began
+        record = {"epoch": run.stopping.epochs, "seconds": seconds}
+        record[run.learner.method.measure_name] = measure
+        if run.judge and run.judge.latest and not self.trainer.enable_validation:
+            record["validation_accuracy"], run.judge.latest = run.judge.latest.accuracy(), None
+        self.history.append(record)
 
     def _publish(self) -> None:
-        if self.learner.rows_learned:
-            set_parameters(self.layer, self.learner.kept())
+        if self.run.learner.rows_learned:
+            set_parameters(self.layer, self.run.kept())
+            self._published = None if self.rows else checksum(self.layer.parameters())
 
     def _learners_threads(self) -> AbstractContextManager[None]:
-        return self.learner.threads() if self.encoder is None else nullcontext()
+        return self.run.learner.method.threads() if self.encoder is None else nullcontext()
+
+    def _validation_rows(self) -> Batch | None:
+        """Some rows from all over the first validation loader, if they are to judge."""
+        loaders: Any = self.trainer.val_dataloaders
+        if not (self.run.wants_judge and self.trainer.enable_validation):
+            return None
+        limits = self.trainer.num_val_batches
+        loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
+        is_several = isinstance(loaders, list | tuple) and all(map(_is_loader, loaders))
+        loader = next(iter(loaders), None) if is_several else loaders
+        if not limits or not _can_be_read_again(loader):
+            return None
+        with self._reading(loader, limits[0]) as read:
+            return sample_of(read(), self.run.ranks)
+
+    def _reading_training_rows(self, is_needed: bool = True) -> AbstractContextManager[Read]:
+        loader = self.trainer.train_dataloader
+        if self.run.fold or not is_needed:
+            return nullcontext(self.run.fold.rows.read if self.run.fold else tuple)
+        if self.run.learner.method.keep == "best" and isinstance(loader, Iterator):
+            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
+        return self._reading(loader, self.trainer.num_training_batches)
 
     @contextmanager
-    def _reading_again(self) -> Iterator[Iterable[Batch]]:
-        """The training batches, to be read without a trace on the run's random numbers."""
-        loader: Any = self.trainer.train_dataloader
-        limit = self.trainer.num_training_batches
+    def _reading(self, loader: Any, limit: float) -> Iterator[Read]:
+        """A loader's batches, to be read without a trace on the run's random numbers."""
 
-        def convert(batch: Any) -> Batch:
-            batch = self.on_before_batch_transfer(batch, 0)
-            batch = self.on_after_batch_transfer(
-                self.transfer_batch_to_device(batch, self.device, 0), 0
-            )
-            return self._checked(batch)
+        def read() -> Iterable[Batch]:
+            for batch in islice(loader, None if math.isinf(limit) else int(limit)):
+                batch = self.on_before_batch_transfer(batch, 0)
+                batch = self.transfer_batch_to_device(batch, self.device, 0)
+                yield self._checked(self.on_after_batch_transfer(batch, 0))
 
-        if self.learner.keep == "best" and isinstance(loader, Iterator):
-            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
         with torch.random.fork_rng(devices=[]):
-            yield Converted(loader, convert, None if math.isinf(limit) else int(limit))
+            yield read
             if getattr(loader, "persistent_workers", False):
                 iter(loader)  # Rewinds the one iterator that such a loader shares with Lightning.
 
@@ -293,22 +367,18 @@ class PerceptronModule(EvaluatingModule):
             yield
         except ValueError:
             self._is_in_epoch = False
-            self._new_driver()
+            self._start_anew()
             raise
+
+
+def _is_loader(candidate: Any) -> bool:
+    """As opposed to a batch."""
+    return isinstance(candidate, Iterable) and not isinstance(
+        candidate, Tensor | list | tuple | dict
+    )
 
 
 def _can_be_read_again(loader: Any) -> bool:
     if isinstance(loader, DataLoader):
         return not isinstance(loader.dataset, IterableDataset)
     return hasattr(loader, "__len__") and not isinstance(loader, Iterator | IterableDataset)
-
-
-def _by_class_index(class_weight: Any, units: int) -> Any:
-    """One unit's negative class may be called -1, 0 or False."""
-    if not isinstance(class_weight, dict):
-        return class_weight
-    labels = range(-1, 2) if units == 1 else range(units)
-    indices = {str(label): max(0, label) for label in labels} | {"False": 0, "True": 1}
-    if strangers := [label for label in class_weight if str(label) not in indices]:
-        raise ValueError(f"class_weight names {strangers}, which are not classes of this layer")
-    return {indices[str(label)]: weight for label, weight in class_weight.items()}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
+from lightning import LightningDataModule, Trainer
 from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset
@@ -17,21 +17,22 @@ from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights
 from perceptron_torch.layers import Layer, Perceptron
-from perceptron_torch.learning.calibration import Evidence
-from perceptron_torch.learning.orders import Orders
-from perceptron_torch.learning.rule import RuleLearner
-from perceptron_torch.learning.settings import LearnerSettings, RuleSettings
+from perceptron_torch.learning.calibration import Scored
+from perceptron_torch.learning.folds import Rows
+from perceptron_torch.learning.orders import FILE_ORDER, Orders
+from perceptron_torch.learning.rule import RuleMethod
+from perceptron_torch.learning.settings import LearnerSettings, SGDSettings, class_weight_by_index
 from perceptron_torch.learning.starts import new_layer, set_parameters
-from perceptron_torch.learning.survey import take_survey
 from perceptron_torch.metrics import Quality, Tally
-from perceptron_torch.output import text
 from perceptron_torch.saved.model import Model
-from perceptron_torch.training.batches import Batches, Cutting, SplitData
+from perceptron_torch.scoring import layer_scores
+from perceptron_torch.training.batches import Batches, rows_of
 from perceptron_torch.training.module import PerceptronModule
 from perceptron_torch.training.settings import ModelSettings
 
 _STEPS_PER_BATCH = 256  # Enough to hide Lightning's cost, few enough to answer a signal soon.
 _WARM_UP_ROWS = 256
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -41,6 +42,7 @@ class TrainedModel:
     stop_reason: str
     lr: float | None
     device: torch.device
+    held_out_accuracy: float | None = None
 
     @property
     def seconds(self) -> float:
@@ -73,79 +75,79 @@ class ModelJob:
                 f"{len(dataset.train)} training rows cannot be shared among "
                 f"{trainer.world_size} devices"
             )
+        self.units = dataset.preprocessing.units
         if settings.kind != "class_means":
-            self.learner_settings, self.cutting = self._plan()
-            self.module = PerceptronModule(self._new_layer(), **vars(self.learner_settings))
-            self.module.starts_from_layer = settings.initial_weights is not None
+            self.learner_settings, self.rows_in_batch = self._plan()
+            self.module = self._new_module()
+        elif dataset.preprocessing.is_multi_label:
+            raise ValueError("class_means needs one class for each row, not several labels")
 
     def run(self, checkpoint: Path | None = None) -> TrainedModel:
         """Train afresh, or on from a checkpoint."""
         if self.settings.kind == "class_means":
             return self._class_means()
-        if self.settings.kind == "perceptron":
-            self._compile_kernels()
-        module, data = self.module, SplitData(self.dataset, self.orders, self.cutting)
+        self._compile_kernels()
+        module, data = self.module, _SplitData(self)
+        module.rows = self._rows(self.dataset.train, self.device)
         try:
             self.trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
         finally:
             data.release()
         if not module.history:
             raise ValueError("the trainer's limits left no epoch to run")
-        learner = module.learner
-        if learner.seen is None:  # The checkpoint was of a finished run, so nothing was trained.
-            learner.survey(self.training_batches(torch.device("cpu")))
-            learner.finish()
-        temperature = learner.calibration().temperature
-        model = Model(module.layer.cpu(), self.dataset.preprocessing, temperature)
-        return TrainedModel(model, module.history, module.stop_reason, learner.lr, self.device)
-
-    def training_batches(self, device: torch.device) -> Batches:
-        return Batches.of(self.dataset.train, len(self.classes.values), device)
+        run = module.run
+        model = Model(module.layer.cpu(), self.dataset.preprocessing, run.temperature())
+        lr, accuracy = run.learner.method.lr, run.held_out_accuracy
+        return TrainedModel(model, module.history, module.stop_reason, lr, self.device, accuracy)
 
     def rule_from_start(self, epochs: int) -> tuple[Weights, Rule, Iterator[Batch]]:
-        """What `replay` needs to repeat this job's training by the rule, on the CPU."""
-        learner = self.new_rule_learner(torch.device("cpu"))
-        (batch,) = map(learner.present, self.training_batches(torch.device("cpu")))
-        learner.survey([batch])
-        visits = (self.orders.arrange(learner.weighted(batch), epoch) for epoch in range(epochs))
-        return learner.weights, learner.rule(), visits
+        """What `replay` needs to repeat this job's epochs on the CPU."""
+        run, again = (self._new_module().run for _ in range(2))
+        for each in run, again:
+            each.begin(self._rows(self.dataset.train, _CPU))
+        fold, method = run.fold, again.learner.method
+        assert fold is not None and isinstance(method, RuleMethod)
 
-    def new_rule_learner(self, device: torch.device) -> RuleLearner:
-        """One like the module's, as it is before training."""
-        settings = RuleSettings.taken_from(self.learner_settings)
-        return RuleLearner.from_layer(self._new_layer().to(device), settings)
+        def visits() -> Iterator[Batch]:
+            for _ in range(epochs):
+                yield from map(run.learner.profile.weighted, fold.rows.read(fold.visits()))
+                fold.train(1)  # It shows which rows the next epoch skips.
 
-    def _plan(self) -> tuple[LearnerSettings, Cutting]:
+        return method.weights, method.rule(), visits()
+
+    def _rows(self, split: Split, device: torch.device) -> Rows:
+        return rows_of(split, self.units, device, self.orders)
+
+    def _plan(self) -> tuple[LearnerSettings, int | None]:
+        """The module's settings, and the most rows in one of Lightning's batches."""
         trainer, ranks = self.trainer, self.trainer.world_size
         settings = LearnerSettings.taken_from(self.settings)
         settings = replace(settings, class_weight=self._class_weight())
         if self.settings.kind == "perceptron":
-            return settings, Cutting(None if ranks == 1 else self.settings.mix_rows * ranks)
-        is_endless = trainer.max_epochs == -1
-        settings = settings.for_rows(len(self.dataset.train), is_whole_run=not is_endless)
-        size = settings.batch_size or 1
+            return settings, None if ranks == 1 else self.settings.mix_rows * ranks
         # These two need automatic optimisation, where a batch is one step.
-        if trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1:
-            return replace(settings, batch_size=None), Cutting(size, has_equal_shares=True)
-        cutting = Cutting(size * _STEPS_PER_BATCH, has_equal_shares=True)
-        return replace(settings, batch_size=-(-size // ranks)), cutting
+        has_single_steps = trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1
+        sgd = SGDSettings.taken_from(settings)
+        sgd = sgd.for_rows(len(self.dataset.train), is_whole_run=trainer.max_epochs != -1)
+        size, settings = sgd.batch_size or 1, replace(settings, **vars(sgd))
+        if has_single_steps:
+            return replace(settings, batch_size=None), size
+        return replace(settings, batch_size=-(-size // ranks)), size * _STEPS_PER_BATCH
 
     def _class_weight(self) -> Any:
-        """With class indices in place of labels."""
+        """With class indices in place of labels, which may be spelled as in a file."""
         given, classes = self.settings.class_weight, self.classes
-        if not isinstance(given, dict):
-            return given
-        indices = {classes.key(label): index for index, label in enumerate(classes.values)}
-        if strangers := [label for label in given if classes.key(str(label)) not in indices]:
-            raise ValueError(
-                f"model.class_weight names {text.listed(strangers)}, but the classes are "
-                f"{text.listed(classes.values)}"
-            )
-        return {indices[classes.key(str(label))]: weight for label, weight in given.items()}
+        spelled = {classes.key(label): label for label in classes.values}
+        if isinstance(given, dict):
+            given = {spelled.get(classes.key(str(label)), label): w for label, w in given.items()}
+        return class_weight_by_index(given, {label: at for at, label in enumerate(classes.values)})
+
+    def _new_module(self) -> PerceptronModule:
+        return PerceptronModule(self._new_layer(), seed=self.seed, **vars(self.learner_settings))
 
     def _new_layer(self) -> Layer:
         settings, features = self.settings, self.dataset.preprocessing.features
-        layer = new_layer(settings.kind, features, len(self.classes.values), settings, self.seed)
+        layer = new_layer(settings.kind, features, self.units, settings, self.seed)
         if settings.initial_weights is not None:
             given = torch.atleast_2d(torch.tensor(settings.initial_weights, dtype=torch.float32))
             if given.shape != (layer.out_features, features + 1) or not given.isfinite().all():
@@ -157,26 +159,60 @@ class ModelJob:
         return layer
 
     def _compile_kernels(self) -> None:
-        """Train throwaway weights on a few rows, so that no epoch's time includes compiling."""
-        train, learner = self.dataset.train, self.new_rule_learner(self.device)
-        learner.settings = replace(learner.settings, class_weight=None)
-        few = Orders(0).numbers(min(len(train), _WARM_UP_ROWS), epoch=0)
-        units, features = learner.weights.weight.shape
-        batch = Batch.checked(train.take(few), train.y[few], features=features, units=units)
-        learner.fit(batch, 1, self.orders)
+        """Train a few throwaway weights, so that no epoch's time includes compiling."""
+        train, units = self.dataset.train, min(2, self.units)
+        few = Orders(0).sample(len(train), _WARM_UP_ROWS)
+        x, labels = train.take(few), torch.arange(len(few)) % 2
+        batch = Batch.checked(x, labels, features=x.shape[1], units=units)
+        run = PerceptronModule(Perceptron(x.shape[1], units)).run
+        run.fit(Rows(batch, Orders(0)), 1)
+        run.learner.learn(batch)
 
     def _class_means(self) -> TrainedModel:
-        began, classes = time.perf_counter(), len(self.classes.values)
-        batches, sums = self.training_batches(self.device), torch.zeros((), device=self.device)
-        for batch in batches:
-            labels = batch.classes()
-            assert labels is not None
-            sums = sums + rows.class_sums(
-                batch.x.to(self.device), labels.to(self.device).long(), classes
-            )
-        layer = Perceptron.from_means(sums.cpu() / torch.bincount(self.dataset.train.y)[:, None])
+        began, train = time.perf_counter(), self._rows(self.dataset.train, self.device)
+        classes = len(self.classes.values)
+        sums, totals = torch.zeros(()), torch.zeros(())
+        for batch in train.read():
+            batch = batch.gathered() if batch.order is not None else batch
+            labels, weights = batch.classes().long(), batch.row_weights  # type: ignore[union-attr]
+            sums = sums + rows.class_sums(batch.x, labels, classes, weights).cpu()
+            totals = totals + torch.bincount(labels, weights, classes).cpu()
+        if not totals.all():
+            raise ValueError(f"{self.classes.values[int(totals.argmin())]} has no rows, so no mean")
+        layer = Perceptron.from_means(sums / totals[:, None])
         history = [{"epoch": 1, "seconds": time.perf_counter() - began}]
-        sample = take_survey(batches).sample.to(torch.device("cpu"))
-        temperature = Evidence.of(layer.scores(sample.x).detach(), sample).temperature
-        model = Model(layer, self.dataset.preprocessing, temperature)
+        sample = Batch.joined(list(train.read(Orders(0).sample(len(train), 1024)))).gathered()
+        scored = Scored.of(layer_scores(layer, sample.x), sample, torch.zeros(self.units).numpy())
+        model = Model(layer, self.dataset.preprocessing, 1 / scored.calibration.factor)
         return TrainedModel(model, history, "closed_form", None, self.device)
+
+
+class _SplitData(LightningDataModule):
+    """A job's training and validation rows, for `Trainer.fit`."""
+
+    def __init__(self, job: ModelJob) -> None:
+        super().__init__()
+        self._job: Any = job
+        self._given: list[Batches] = []
+
+    def train_dataloader(self) -> Batches:
+        job, fold = self._job, self._job.module.run.fold
+        is_sgd = job.settings.kind != "perceptron"
+        return self._shared(Batches(fold.rows, job.rows_in_batch, is_sgd, visits=fold.visits))
+
+    def val_dataloader(self) -> Batches:
+        job = self._job
+        return self._shared(
+            Batches(rows_of(job.dataset.validation, job.units, job.device, FILE_ORDER))
+        )
+
+    def release(self) -> None:
+        """Let go of the rows. Lightning's objects refer to each other, and so live on for long."""
+        for batches in self._given:
+            vars(batches).clear()
+        self._job = None
+
+    def _shared(self, batches: Batches) -> Batches:
+        batches.rank, batches.ranks = self._job.trainer.global_rank, self._job.trainer.world_size
+        self._given.append(batches)
+        return batches

@@ -14,6 +14,7 @@ from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
 from perceptron_torch.training import folder
 from perceptron_torch.training.callbacks import AtomicCheckpointIO, EpochBar, RunCheckpoint
+from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION
 from perceptron_torch.training.one_model import ModelJob, TrainedModel
 from perceptron_torch.training.resuming import EarlierRun, identity_of
 from perceptron_torch.training.settings import RunSettings
@@ -49,7 +50,7 @@ def train(
     settings = earlier.adapted(settings) if earlier else settings
     settings.model.check()
 
-    version = {"format_version": earlier.version} if earlier else {}
+    version = {"format_version": earlier.first_version} if earlier else {}
     dataset, saver = load_dataset(settings.data, settings.seed, **version), RunCheckpoint()
     own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": saver}
     callbacks = [
@@ -61,8 +62,9 @@ def train(
     saver.identity = identity_of(settings, dataset, trainer)
     if earlier:
         earlier.require_same(saver.identity, trainer.max_epochs)
+        saver.first_version = earlier.first_version
     job = ModelJob(dataset, settings.model, trainer, settings.seed)
-    _require_replayable(settings, job, is_version_1=bool(earlier and earlier.version == 1))
+    _require_replayable(settings, job, is_old=saver.first_version < CHECKPOINT_VERSION)
 
     home = Path()
     if trainer.is_global_zero:
@@ -93,11 +95,9 @@ def train(
     return _record(home, job, trained) if trainer.is_global_zero else None
 
 
-def _require_replayable(settings: RunSettings, job: ModelJob, is_version_1: bool) -> None:
+def _require_replayable(settings: RunSettings, job: ModelJob, is_old: bool) -> None:
     is_plain = job.trainer.world_size == 1 and job.dataset.train.pending is None
-    if settings.trace and not (
-        settings.model.kind == "perceptron" and is_plain and not is_version_1
-    ):
+    if settings.trace and not (settings.model.kind == "perceptron" and is_plain and not is_old):
         raise ValueError("trace needs a new run of the rule, on one device and rows in memory")
 
 
@@ -116,6 +116,8 @@ def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
             labels = map(dataset.preprocessing.spelled, (split.y, predicted))
             lines = zip(split.source_rows.tolist(), *labels, strict=True)
             files.write_csv(home / "test_predictions.csv", [("row", "label", "prediction"), *lines])
+    if not len(dataset.validation):
+        metrics["validation_accuracy"] = trained.held_out_accuracy
     metrics |= {
         "epochs": len(trained.history),
         "stop_reason": trained.stop_reason,

@@ -3,7 +3,7 @@
 import json
 import pickle
 import zlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,7 +11,10 @@ import torch
 import yaml
 from lightning import Trainer
 
+from perceptron_torch import earlier_formats
 from perceptron_torch.data.dataset import Dataset
+from perceptron_torch.learning.settings import SGDSettings
+from perceptron_torch.learning.states import under
 from perceptron_torch.training import folder
 from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION, require_undamaged
 from perceptron_torch.training.settings import ModelSettings, RunSettings
@@ -44,16 +47,22 @@ def identity_of(settings: RunSettings, dataset: Dataset, trainer: Trainer) -> di
 def _model_identity(model: ModelSettings) -> dict[str, Any]:
     """A default and the value that it stands for are the same setting."""
     is_rule, model = model.kind == "perceptron", model.without_idle()
-    values = vars(model) | {"keep": model.keep or ("average" if is_rule else "last")}
+    is_averaged_sgd = (
+        model.kind in ("sigmoid", "mlp") and SGDSettings.taken_from(model).is_automatic
+    )
+    values = vars(model) | {
+        "keep": model.keep or ("average" if is_rule or is_averaged_sgd else "last")
+    }
     if model.schedule == "auto":
-        values["schedule"] = "one_cycle"
+        values["schedule"] = "constant" if is_averaged_sgd else "one_cycle"
     return {f"model.{key}": json.loads(json.dumps(value)) for key, value in values.items()}
 
 
 @dataclass
 class EarlierRun:
     folder: Path
-    version: int
+    version: int  # Of the checkpoint.
+    first_version: int  # With which the run began, and so prepares its rows.
     identity: dict[str, Any]
     epochs: int
 
@@ -62,28 +71,29 @@ class EarlierRun:
         require_undamaged(checkpoint)
         try:
             saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
-            run, epochs = saved["run"], len(saved["perceptron"]["history"])
+            run = saved["run"]
+            history = saved["state_dict"].get("_extra_state", saved["perceptron"])["history"]
         except (RuntimeError, EOFError, KeyError, OSError, pickle.UnpicklingError) as error:
             raise ValueError(f"{checkpoint} is damaged, or not a run's checkpoint") from error
-        if run["format_version"] > CHECKPOINT_VERSION:
+        if (version := run["format_version"]) > CHECKPOINT_VERSION:
             raise ValueError(f"{checkpoint} is from a newer release; upgrade perceptron_torch")
-        return cls(checkpoint.parent, run["format_version"], run["identity"], epochs)
+        first_version = run.get("first_version", version)
+        return cls(checkpoint.parent, version, first_version, run["identity"], len(history))
 
     def adapted(self, settings: RunSettings) -> RunSettings:
-        """Version 1 read no text, and let settings through that had no effect."""
-        if self.version > 1:
+        if self.first_version == CHECKPOINT_VERSION:
             return settings
-        as_before = {
-            name: getattr(ModelSettings, name)
-            for name, value in settings.model.changed().items()
-            if name not in settings.model.effective_keys
-            and self.identity.get(f"model.{name}") == json.loads(json.dumps(value))
-        }
-        data = replace(settings.data, text=settings.data.text or False)
-        return replace(settings, data=data, model=replace(settings.model, **as_before))
+        return earlier_formats.run_settings(
+            settings, self.first_version, self.identity, self._config()
+        )
 
     def require_same(self, identity: dict[str, Any], max_epochs: int | None) -> None:
-        earlier = self.identity if self.version > 1 else self._completed(identity)
+        earlier = self.identity
+        if self.version < CHECKPOINT_VERSION:
+            trainer = _TRAINER_KEYS | self._config().get("trainer", {})
+            earlier = {f"trainer.{key}": trainer[key] for key in _TRAINER_KEYS} | earlier
+            earlier = earlier_formats.run_identity(earlier, identity, self.version)
+            earlier |= _model_identity(ModelSettings(**under("model", earlier)))
         changed = [
             "the data, its split or its preprocessing differs"
             if key == "data"
@@ -96,18 +106,6 @@ class EarlierRun:
         if changed:
             raise ValueError(f"cannot resume the run in {self.folder}: {'; '.join(changed)}")
 
-    def _completed(self, identity: dict[str, Any]) -> dict[str, Any]:
-        """A version 1 identity, with what that run did about the settings it did not record."""
-        names = {field.name for field in fields(ModelSettings)}
-        model = {
-            name: self.identity[f"model.{name}"]
-            for name in names
-            if f"model.{name}" in self.identity
-        }
-        earlier = self.identity | _model_identity(ModelSettings(**model))
-        if identity["model.standardize"] is False:  # With auto too, the learner goes on as it was.
-            earlier["model.standardize"] = False
-        config = self.folder / folder.CONFIG
-        trainer = yaml.safe_load(config.read_bytes())["trainer"] if config.is_file() else {}
-        earlier |= {f"trainer.{k}": trainer.get(k, default) for k, default in _TRAINER_KEYS.items()}
-        return earlier | {"data": [earlier["data"][0], identity["data"][1]]}
+    def _config(self) -> dict[str, Any]:
+        path = self.folder / folder.CONFIG
+        return yaml.safe_load(path.read_bytes()) if path.is_file() else {}

@@ -1,6 +1,5 @@
 """The CPU back end: hands tensors to the compiled loops, on torch's number of threads."""
 
-from dataclasses import replace
 from functools import reduce
 from typing import Any
 
@@ -8,10 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import TargetKind
-from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Rule, Weights
-from perceptron_torch.kernels.cpu import gathering, scan, team
+from perceptron_torch.kernels import noise
+from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Outcome, Rule, Weights
+from perceptron_torch.kernels.cpu import scan, team
 from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS
 from perceptron_torch.kernels.cpu.pool import in_threads
 from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES, Standardized
@@ -40,24 +41,9 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return x.dtype in (*WEIGHT_DTYPES, *_HALF_CARRIERS, torch.uint8) and x.stride(1) == 1
 
 
-def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
-    # With more units the threads share the scoring instead.
-    units = weights.weight.shape[0]
-    if units >= 2 * TILE_UNITS or not gathering.pays_for(batch, units):
-        return _scan(batch, weights, rule)
-    updated, done = np.zeros(len(batch), np.bool_), 0
-    for part in gathering.gathered_ahead(batch):
-        flags, is_finite = _scan(part, replace(weights, seen=weights.seen + done), rule)
-        updated[done : done + len(part)], done = flags.numpy(), done + len(part)
-        if not is_finite:
-            break
-    return torch.from_numpy(updated), is_finite
-
-
-def _scan(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
+def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     assert batch.order is not None
-    x, places = _as_arrays(batch.x, rule.standardizer), batch.order.numpy()
-    weight = weights.weight.numpy()
+    x, places, weight = as_arrays(batch.x), batch.order.numpy(), weights.weight.numpy()
     units, real = len(weight), weight.dtype.type
 
     def array_or_zeros(tensor: Tensor | None, *shape: int) -> np.ndarray:
@@ -69,13 +55,14 @@ def _scan(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
     labels = np.empty(0, np.int32) if has_signs else batch.targets.numpy()
     signs = batch.targets.numpy() if has_signs else np.empty((0, 0), np.int8)
     joint = rule.is_joint_for(batch)
+    draws = noise.table(joint, units, weights.weight.dtype, weights.weight.device).numpy()
 
     def job_for(part: slice, shares: int = 1) -> scan.Job:
         own = _laid_out_for(batch.x, len(places), weight[part])
         block, scores = _block_for(batch.x, own)
         shares = max(1, min(shares, block * own.size // MIN_BLOCK_WORK_PER_THREAD))
         return scan.Job(
-            x=x,
+            x=_standardized(x, rule.standardizer, block) if rule.standardizer else x,
             order=places,
             labels=labels,
             signs=signs,
@@ -85,6 +72,7 @@ def _scan(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
             weight_lag=weight_lag[part],
             bias_lag=bias_lag[part],
             updated=np.zeros(len(places), np.bool_),
+            leads=np.empty(len(places), real),
             scores=scores,
             board=team.new_board(shares),
             block=block,
@@ -92,51 +80,54 @@ def _scan(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, bool]:
             seen=weights.seen,
             full_step=real(2 * rule.lr),
             margin=real(rule.margin or 0),
-            longest=real(rule.standardizer.longest if rule.standardizer else 0),
+            noise=real(rule.noise),
+            draws=draws[part.start :],
+            first_draw=noise.first_entry(rule.seed, weights.seen, units),
+            all_units=units,
             has_margin=rule.margin is not None,
             has_bias=weights.bias is not None,
             joint=joint,
         )
 
-    def run_job(job: scan.Job) -> tuple[np.ndarray, bool]:
+    def run_job(job: scan.Job) -> bool:
         try:
             finite = (scan.scan_one_unit if units == 1 else scan.scan_units)(job)
         finally:
             team.dismiss(job.board)
         if not np.may_share_memory(job.weight, weight):
             weight[job.first_unit :][: len(job.weight)] = job.weight
-        return job.updated, finite
+        return finite
 
     # A thread with less than a tile of units would read every row for next to nothing.
-    threads = max(1, min(units // TILE_UNITS, _thread_count(batch.x, len(places), units)))
+    threads = max(1, min(units // TILE_UNITS, thread_count(batch.x, len(places), units)))
     if not joint:  # Units that learn alone can be split among threads outright.
-        parts = _split(units, threads)
-        flags, verdicts = zip(
-            *in_threads(lambda i: run_job(job_for(parts[i])), threads), strict=True
-        )
-        return torch.from_numpy(reduce(np.logical_or, flags)), all(verdicts)
+        jobs = [job_for(part) for part in split(units, threads)]
+        finite = all(in_threads(lambda thread: run_job(jobs[thread]), threads))
+        updated = reduce(np.logical_or, (job.updated for job in jobs))
+        leads = reduce(np.minimum, (job.leads for job in jobs))
+        return Outcome(torch.from_numpy(updated), torch.from_numpy(leads), finite)
 
     job = job_for(slice(0, units), 1 if batch.x.is_sparse_csr else threads)
 
     def play(share: int) -> Any:
         if share == 0:
             return run_job(job)
-        return team.help_score(x, places, job.block, weight, bias, job.scores, job.board, share)
+        return team.help_score(job.x, places, job.block, weight, bias, job.scores, job.board, share)
 
-    updated, finite = in_threads(play, len(job.board))[0]
-    return torch.from_numpy(updated), finite
+    finite = in_threads(play, len(job.board))[0]
+    return Outcome(torch.from_numpy(job.updated), torch.from_numpy(job.leads), finite)
 
 
 def apply(
     x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
 ) -> tuple[Tensor, bool]:
     """The scores of rows `x[order]`, or their class indices; and whether the scores were finite."""
-    arrays, places = _as_arrays(x), order.numpy()
+    arrays, places = as_arrays(x), order.numpy()
     w = _laid_out_for(x, len(places), weight.numpy())
     b = np.zeros(len(w), w.dtype) if bias is None else bias.numpy()
     kept = np.empty((0 if classify else len(places), len(w)), w.dtype)
     picks = np.empty(len(places) if classify else 0, np.int64)
-    parts = _split(len(places), _thread_count(x, len(places), max(4, len(w))))
+    parts = split(len(places), thread_count(x, len(places), max(4, len(w))))
 
     def score(thread: int) -> bool:
         part, room = parts[thread], _block_for(x, w)
@@ -146,26 +137,31 @@ def apply(
     return torch.from_numpy(picks if classify else kept), finite
 
 
-def _as_arrays(x: Tensor, standardizer: Standardizer | None = None) -> Any:
+def as_arrays(x: Tensor) -> Any:
     stored = x.values() if x.is_sparse_csr else x
     values: Any = (
         stored.view(_HALF_CARRIERS[x.dtype]) if x.dtype in _HALF_CARRIERS else stored
     ).numpy()
-    if standardizer is not None:
-        values = Standardized(values, standardizer.scale.numpy(), standardizer.shift.numpy())
     return (
         (x.crow_indices().numpy(), x.col_indices().numpy(), values) if x.is_sparse_csr else values
     )
 
 
-def _entries(x: Tensor, rows: int) -> int:
-    return rows * len(x.values()) // x.shape[0] if x.is_sparse_csr else rows * x.shape[1]
+def _standardized(x: np.ndarray, standardizer: Standardizer, block: int) -> Standardized:
+    """The ring has room for a block, with lines that are whole cache lines."""
+    center, scale = standardizer.center.numpy(), standardizer.scale.numpy()
+    ring = rows.zeros((block, -(-len(scale) // 16) * 16), standardizer.scale).numpy()
+    return Standardized(x, ring, center, scale, scale.dtype.type(standardizer.limit))
 
 
-def _laid_out_for(x: Tensor, rows: int, weight: np.ndarray) -> np.ndarray:
+def _entries(x: Tensor, count: int) -> int:
+    return count * len(x.values()) // x.shape[0] if x.is_sparse_csr else count * x.shape[1]
+
+
+def _laid_out_for(x: Tensor, count: int, weight: np.ndarray) -> np.ndarray:
     """Sparse rows want each feature's weights side by side, if they are enough to pay for it."""
     is_so_already = weight.strides[0] < weight.strides[1]
-    if x.is_sparse_csr and (is_so_already or _entries(x, rows) > x.shape[1]):
+    if x.is_sparse_csr and (is_so_already or _entries(x, count) > x.shape[1]):
         return np.asfortranarray(weight)
     return weight
 
@@ -183,10 +179,10 @@ def _block_for(x: Tensor, weight: np.ndarray) -> tuple[int, np.ndarray]:
     return block, np.empty((block + TILE_ROWS, units + VECTOR_BYTES // 4), weight.dtype)
 
 
-def _thread_count(x: Tensor, rows: int, units: int) -> int:
-    work = _entries(x, rows) * units * (8 if x.is_sparse_csr else 1)
+def thread_count(x: Tensor, count: int, units: int) -> int:
+    work = _entries(x, count) * units * (8 if x.is_sparse_csr else 1)
     return max(1, min(available(), work // MIN_WORK_PER_THREAD))
 
 
-def _split(count: int, parts: int) -> list[slice]:
+def split(count: int, parts: int) -> list[slice]:
     return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

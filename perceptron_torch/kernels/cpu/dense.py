@@ -4,7 +4,6 @@ A score is always summed the same way: feature j goes to lane j mod lanes, then 
 folded in halves. So its bits do not depend on the tile, block, batch or thread that computed it.
 """
 
-from functools import reduce
 from typing import Any
 
 from numba import types
@@ -38,11 +37,11 @@ def _tile_scorer(units: int, prefetched_rows: int) -> Any:
         vectors = Vectors(builder, weight.dtype)
         end = builder.sub(order.shape[0], I64(1))
 
-        def rows_from(start: Any, count: int) -> list[Any]:
+        def rows_from(array: Array, start: Any, count: int) -> list[Any]:
             places = (at_most(builder, builder.add(start, I64(i)), end) for i in range(count))
-            return [x.address(order.integer(place)) for place in places]
+            return [array.row_at(order, place) for place in places]
 
-        rows, coming = rows_from(place, TILE_ROWS), rows_from(ahead, prefetched_rows)
+        rows, coming = rows_from(x, place, TILE_ROWS), rows_from(x.stored, ahead, prefetched_rows)
         unit_numbers = [builder.add(unit, I64(k)) for k in range(units)]
         unit_rows = [weight.address(number) for number in unit_numbers]
         sums = [[cgutils.alloca_once_value(builder, vectors.zero) for _ in unit_rows] for _ in rows]
@@ -82,11 +81,13 @@ prefetching_narrow_tile = _tile_scorer(1, prefetched_rows=TILE_ROWS)
 
 
 @intrinsic
-def add_dense_row(_: Any, targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> Any:
-    """target[unit] += step * x[row] for each target and its step, reading the row once."""
+def add_dense_row(
+    _: Any, targets: Any, unit: Any, steps: Any, x: Any, order: Any, place: Any
+) -> Any:
+    """target[unit] += step * x[order[place]] for each target and its step, reading the row once."""
 
-    def emit(builder: Any, targets: list[Array], unit: Any, steps: Any, x: Array, row: Any) -> None:
-        vectors, source = Vectors(builder, targets[0].dtype), x.address(row)
+    def emit(builder: Any, targets: list[Array], unit: Any, steps: Any, x: Array, *at: Any) -> None:
+        vectors, source = Vectors(builder, targets[0].dtype), x.row_at(*at)
         sizes = [vectors.splat(step) for step in cgutils.unpack_tuple(builder, steps)]
         unit_rows = [target.address(unit) for target in targets]
         for offset, mask in vectors.sweep(targets[0].shape[1]):
@@ -95,31 +96,27 @@ def add_dense_row(_: Any, targets: Any, unit: Any, steps: Any, x: Any, row: Any)
                 old = vectors.load(target, sums, offset, mask)
                 vectors.store(vectors.multiply_add(size, features, old), sums, offset, mask)
 
-    return emitter(types.none(targets, types.int64, steps, x, types.int64), emit)
+    return emitter(types.none(targets, types.int64, steps, x, order, types.int64), emit)
 
 
 @intrinsic
-def dense_length(_: Any, x: Any, row: Any, weight: Any) -> Any:
-    """‖x[row]‖², in the weight's dtype."""
+def standardize_row(_: Any, x: Any, order: Any, place: Any) -> Any:
+    """`Standardizer.apply` for the row at `place`, into its line of the ring."""
 
-    def emit(builder: Any, x: Array, row: Any, weight: Array) -> Any:
-        vectors = Vectors(builder, weight.dtype)
-        # Four sums take turns, so that no addition waits for the one before it.
-        sums, source = (
-            [cgutils.alloca_once_value(builder, vectors.zero) for _ in range(4)],
-            x.address(row),
-        )
-        for offset, mask in vectors.sweep(weight.shape[1]):
-            features, (first, *others) = (
-                vectors.load(x, source, offset, mask),
-                map(builder.load, sums),
+    def emit(builder: Any, x: Array, order: Array, place: Any) -> None:
+        vectors = Vectors(builder, x.dtype)
+        source, target = x.stored.row_at(order, place), x.row_at(order, place)
+        low, high = vectors.splat(builder.fneg(x.limit)), vectors.splat(x.limit)
+        for offset, mask in vectors.sweep(x.center.shape[0]):
+            cells = vectors.load(x.stored, source, offset, mask)
+            center, scale = (vectors.load(a, a.data, offset, mask) for a in (x.center, x.scale))
+            z = builder.fmul(builder.fsub(cells, center), scale)
+            z = vectors.multiply_add(
+                cells, vectors.zero, vectors.smaller(vectors.larger(z, low), high)
             )
-            added = vectors.multiply_add(features, features, first)
-            for total, value in zip(sums, [*others, added], strict=True):
-                builder.store(value, total)
-        return vectors.sum_each([reduce(builder.fadd, map(builder.load, sums))])[0]
+            vectors.store(z, target, offset)
 
-    return emitter(weight.dtype(x, types.int64, weight), emit)
+    return emitter(types.none(x, order, types.int64), emit)
 
 
 @intrinsic

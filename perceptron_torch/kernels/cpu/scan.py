@@ -15,9 +15,10 @@ import numpy as np
 from perceptron_torch.kernels import update
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
 from perceptron_torch.kernels.cpu.dense import prefetch
-from perceptron_torch.kernels.cpu.search import first_reaching, highest_other
-from perceptron_torch.kernels.cpu.storage import add_row, damping, rescore, score_block
+from perceptron_torch.kernels.cpu.search import add_noise, first_reaching, highest_other
+from perceptron_torch.kernels.cpu.storage import add_row, prepare, rescore, score_block
 from perceptron_torch.kernels.cpu.team import score_together
+from perceptron_torch.kernels.noise import PERIOD
 
 _needs_update = helper(update.needs_update)
 _TARGETS_AHEAD = 16
@@ -34,6 +35,7 @@ class Job(NamedTuple):
     weight_lag: np.ndarray
     bias_lag: np.ndarray
     updated: np.ndarray
+    leads: np.ndarray
     scores: np.ndarray
     board: np.ndarray
     block: int
@@ -41,7 +43,10 @@ class Job(NamedTuple):
     seen: int
     full_step: Any
     margin: Any
-    longest: Any
+    noise: Any
+    draws: np.ndarray  # The table of noise, from `first_unit` on.
+    first_draw: int
+    all_units: int
     has_margin: bool
     has_bias: bool
     joint: bool
@@ -49,9 +54,14 @@ class Job(NamedTuple):
 
 @helper
 def _step_size(job: Job, place: int) -> Any:
-    row = job.order[place]
-    size = job.full_step * damping(job.x, row, job.weight, job.longest)
-    return size * job.row_weights[row] if len(job.row_weights) else size
+    if len(job.row_weights):
+        return job.full_step * job.row_weights[job.order[place]]
+    return job.full_step
+
+
+@helper
+def _first_draw(job: Job, place: int) -> Any:
+    return np.uint64(job.first_draw + place * job.all_units) % np.uint64(PERIOD)
 
 
 @helper
@@ -65,24 +75,29 @@ def _move(job: Job, place: int, unit: int, step: Any) -> None:
         job.bias[unit] += step
     if len(job.weight_lag):
         late_step = job.weight.dtype.type(job.seen + place) * step
-        add_row((job.weight, job.weight_lag), unit, (step, late_step), job.x, row)
+        add_row((job.weight, job.weight_lag), unit, (step, late_step), job.x, job.order, place)
         job.bias_lag[unit] += late_step
     else:
-        add_row((job.weight,), unit, (step,), job.x, row)
+        add_row((job.weight,), unit, (step,), job.x, job.order, place)
 
 
 @compiled
 def scan_one_unit(job: Job) -> bool:
     """Two classes. A row costs so little here that the loops over units would double it."""
     order, scores, count = job.order, job.scores, len(job.order)
-    place = 0
+    place = prepared = 0
     while place < count:
         start, stop = place, min(place + job.block, count)
+        prepare(job.x, order, prepared, stop)
+        prepared = stop
         score_block(job.x, order, (start, stop), job.weight, job.bias, (0, 1), scores)
         while place < stop:
             prefetch(job.signs, order[np.uint64(min(place + _TARGETS_AHEAD, count - 1))])
             sign = job.weight.dtype.type(job.signs[np.uint64(order[np.uint64(place)]), 0])
-            lead = sign * scores[np.uint64(place - start), 0]
+            score = scores[np.uint64(place - start), 0]
+            if job.noise:
+                score += job.noise * job.draws[_first_draw(job, place)]
+            lead = job.leads[np.uint64(place)] = sign * score
             place += 1
             if job.margin < lead < np.inf:
                 continue
@@ -100,19 +115,24 @@ def scan_units(job: Job) -> bool:
     units, count, real = len(weight), len(order), weight.dtype.type
     for start in range(0, count, job.block):
         span = start, min(start + job.block, count)
+        prepare(x, order, span[0], span[1])
         score_together(x, order, span, weight, bias, scores, job.board)
         for place in range(span[0], span[1]):
             row, line, label = order[place], place - start, -1
             if len(job.labels):
                 prefetch(job.labels, order[min(place + _TARGETS_AHEAD, count - 1)])
                 label = job.labels[row] - job.first_unit
+            if job.noise:
+                add_noise(scores, line, units, job.noise, job.draws, _first_draw(job, place))
             highest = highest_other(scores, line, units, label)
             if np.isnan(highest):
                 return False
 
             rival = -1
+            # Units that learn alone lower this as they are judged below.
+            job.leads[place] = real(np.inf) if len(job.signs) else -highest
             if job.joint:
-                lead = scores[line, label] - highest
+                lead = job.leads[place] = scores[line, label] - highest
                 if lead > job.margin:
                     continue
                 rival = first_reaching(scores, line, 0, units, highest)
@@ -121,17 +141,17 @@ def scan_units(job: Job) -> bool:
                 if not _needs_update(lead, job.margin, rival < label, job.has_margin):
                     continue
 
-            unit, size = _next_suspect(job, line, 0, label, rival, highest), real(0)
+            unit = _next_suspect(job, line, 0, label, rival, highest)
             while unit < units:
                 positive = unit == label
                 if len(job.signs):
                     positive = job.signs[row, job.first_unit + unit] > 0
                 sign = real(2 * positive - 1)
                 lead = sign * scores[line, unit]
+                if not job.joint:
+                    job.leads[place] = min(job.leads[place], lead)
                 if job.joint or _needs_update(lead, job.margin, positive, job.has_margin):
-                    if size == 0:
-                        size = _step_size(job, place)
-                    _move(job, place, unit, sign * size)
+                    _move(job, place, unit, sign * _step_size(job, place))
                     rescore(x, order, span, place, weight, bias, unit, scores)
                 unit = _next_suspect(job, line, unit + 1, label, rival, highest)
     return True

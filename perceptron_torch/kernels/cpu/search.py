@@ -1,4 +1,4 @@
-"""Searching one row's scores a vector at a time. A line of scores has a spare vector at its end."""
+"""One row's scores, a vector at a time. A line of scores has a spare vector at its end."""
 
 from typing import Any
 
@@ -17,9 +17,6 @@ def highest_other(_: Any, scores: Any, line: Any, units: Any, label: Any) -> Any
     def emit(builder: Any, scores: Array, line: Any, units: Any, label: Any) -> Any:
         vectors = Vectors(builder, scores.dtype)
 
-        def larger(a: Any, b: Any) -> Any:
-            return builder.select(builder.fcmp_ordered(">", a, b), a, b)
-
         lowest = vectors.splat(vectors.element(float("-inf")))
         highest = cgutils.alloca_once_value(builder, lowest)
         zeros = cgutils.alloca_once_value(builder, vectors.zero)  # f - f is 0 only for a finite f.
@@ -29,8 +26,8 @@ def highest_other(_: Any, scores: Any, line: Any, units: Any, label: Any) -> Any
             counts = vectors.lanes_where("!=", builder.sub(label, offset))
             counts = counts if mask is None else builder.and_(counts, mask)
             others = builder.select(counts, values, lowest)
-            builder.store(larger(others, builder.load(highest)), highest)
-        best = vectors.sum_each([builder.load(highest)], add=larger)[0]
+            builder.store(vectors.larger(others, builder.load(highest)), highest)
+        best = vectors.sum_each([builder.load(highest)], add=vectors.larger)[0]
         return builder.fadd(best, vectors.sum_each([builder.load(zeros)])[0])
 
     return emitter(scores.dtype(scores, types.int64, types.int64, types.int64), emit)
@@ -59,3 +56,20 @@ def first_reaching(_: Any, scores: Any, line: Any, start: Any, units: Any, level
 
     index = types.int64
     return emitter(index(scores, index, index, index, scores.dtype), emit)
+
+
+@intrinsic
+def add_noise(
+    _: Any, scores: Any, line: Any, units: Any, noise: Any, draws: Any, first: Any
+) -> Any:
+    """scores[line, :units] += noise * draws[first:]"""
+
+    def emit(builder: Any, scores: Array, line: Any, units: Any, noise: Any, *rest: Any) -> None:
+        (draws, first), vectors, row = rest, Vectors(builder, scores.dtype), scores.address(line)
+        for offset, mask in vectors.sweep(units):
+            drawn = vectors.load(draws, draws.address(first), offset, mask)
+            added = builder.fmul(vectors.splat(noise), drawn)
+            vectors.store(builder.fadd(vectors.load(scores, row, offset), added), row, offset)
+
+    index = types.int64
+    return emitter(types.none(scores, index, index, scores.dtype, draws, index), emit)

@@ -26,11 +26,7 @@ from perceptron_torch.kernels.cpu.vectors import (
 
 def _entry(builder: Any, columns: Array, values: Array, entry: Any) -> tuple[Any, Any]:
     column = builder.sext(builder.load(builder.gep(columns.data, [entry])), I64)
-    value = builder.load(builder.gep(values.data, [entry]))
-    if values.scale is None:
-        return column, value
-    scale, shift = (builder.load(array.address(column)) for array in (values.scale, values.shift))
-    return column, Vectors(builder, values.dtype).multiply_add(value, scale, shift)
+    return column, builder.load(builder.gep(values.data, [entry]))
 
 
 @contextmanager
@@ -139,20 +135,6 @@ def add_sparse_row(
             builder.store(vectors.multiply_add(step, value, builder.load(place)), place)
 
     return emitter(_signature(types.none, columns, values, target, types.int64, target.dtype), emit)
-
-
-@intrinsic
-def sparse_length(_: Any, columns: Any, values: Any, start: Any, stop: Any, weight: Any) -> Any:
-    """‖row‖², in the weight's dtype."""
-
-    def emit(builder: Any, columns: Array, values: Array, start: Any, stop: Any, *_: Any) -> Any:
-        vectors = Vectors(builder, values.dtype)
-        total = cgutils.alloca_once_value(builder, vectors.element(0))
-        with _entries(builder, columns, values, start, stop) as (_column, value):
-            builder.store(vectors.multiply_add(value, value, builder.load(total)), total)
-        return builder.load(total)
-
-    return emitter(_signature(weight.dtype, columns, values, weight), emit)
 
 
 @intrinsic

@@ -1,14 +1,13 @@
 """What the scan does with rows, chosen at compile time for dense or CSR.
 
-Dense rows are a matrix; CSR rows are (starts, columns, values). The matrix or the values may be
-`Standardized`. `scores[i]` belongs to the row
-at `order[start + i]`, and has `TILE_ROWS` spare lines, since tiles are written whole.
+Dense rows are a matrix, or `Standardized`; CSR rows are (starts, columns, values). `scores[i]`
+belongs to the row at `order[start + i]`, and has `TILE_ROWS` spare lines, since tiles are written
+whole.
 """
 
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from numba import types
 from numba.extending import overload
 
@@ -130,16 +129,16 @@ def rescore(
 
 
 @_chosen_by_type
-def add_row(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> Any:
-    """target[unit] += step * x[row], for one or two targets and their steps."""
+def add_row(targets: Any, unit: Any, steps: Any, x: Any, order: Any, place: Any) -> Any:
+    """target[unit] += step * x[order[place]], for one or two targets and their steps."""
 
-    def dense_rows(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> None:
-        dense.add_dense_row(targets, unit, steps, x, row)
+    def dense_rows(targets: Any, unit: Any, steps: Any, x: Any, order: Any, place: Any) -> None:
+        dense.add_dense_row(targets, unit, steps, x, order, place)
 
     count = len(targets)
 
-    def sparse_rows(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> None:
-        start, stop = x[0][row], x[0][row + 1]
+    def sparse_rows(targets: Any, unit: Any, steps: Any, x: Any, order: Any, place: Any) -> None:
+        start, stop = x[0][order[place]], x[0][order[place] + 1]
         sparse.add_sparse_row(x[1], x[2], start, stop, targets[0], unit, steps[0])
         if count == 2:
             sparse.add_sparse_row(x[1], x[2], start, stop, targets[-1], unit, steps[-1])
@@ -148,24 +147,14 @@ def add_row(targets: Any, unit: Any, steps: Any, x: Any, row: Any) -> Any:
 
 
 @_chosen_by_type
-def damping(x: Any, row: Any, weight: Any, longest: Any) -> Any:
-    """`Standardizer.damping` for one row; 1 for rows that are not standardised."""
+def prepare(x: Any, order: Any, start: Any, stop: Any) -> Any:
+    """Make the rows at these places readable."""
 
-    def plain_rows(x: Any, row: Any, weight: Any, longest: Any) -> Any:
-        return weight.dtype.type(1)
+    def standardized_rows(x: Any, order: Any, start: Any, stop: Any) -> None:
+        for place in range(start, stop):
+            dense.standardize_row(x, order, place)
 
-    def dense_rows(x: Any, row: Any, weight: Any, longest: Any) -> Any:
-        return weight.dtype.type(_damping(dense.dense_length(x, row, weight), longest))
+    def rows_as_they_are(x: Any, order: Any, start: Any, stop: Any) -> None:
+        """They are read in place."""
 
-    def sparse_rows(x: Any, row: Any, weight: Any, longest: Any) -> Any:
-        length = sparse.sparse_length(x[1], x[2], x[0][row], x[0][row + 1], weight)
-        return weight.dtype.type(_damping(length, longest))
-
-    if isinstance(x if _is_dense(x) else x[2], types.Array):
-        return plain_rows
-    return dense_rows if _is_dense(x) else sparse_rows
-
-
-@helper
-def _damping(length: Any, longest: Any) -> Any:
-    return 1.0 if length <= longest else np.exp2(np.floor(np.log2(longest / length)))
+    return standardized_rows if isinstance(x, types.BaseNamedTuple) else rows_as_they_are

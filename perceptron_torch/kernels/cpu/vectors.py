@@ -21,23 +21,25 @@ _ARRAYS = types.Array, types.BaseNamedTuple
 
 
 class Standardized(NamedTuple):
-    """Features that are read as `stored * scale + shift`."""
+    """Dense rows that are standardised into a small ring of rows, and read from there."""
 
-    stored: Any  # Dense rows, or the values of CSR rows.
+    stored: Any
+    ring: Any  # The row at `place` is in line `place` modulo the length, which is a power of two.
+    center: Any
     scale: Any
-    shift: Any
+    limit: Any
 
 
 class Array:
     """A Numba array, or a `Standardized` one, inside an intrinsic."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        self.scale: Any = None
-        self.shift: Any = None
-        if isinstance(kind, types.BaseNamedTuple):
-            value, scale, shift = cgutils.unpack_tuple(builder, value)
-            self.scale, self.shift = (Array(context, builder, kind[1], v) for v in (scale, shift))
-            kind = kind[0]
+        self.stored: Array = self
+        if isinstance(kind, types.BaseNamedTuple):  # It stands for the ring.
+            stored, value, center, scale, self.limit = cgutils.unpack_tuple(builder, value)
+            self.stored = Array(context, builder, kind[0], stored)
+            self.center, self.scale = (Array(context, builder, kind[2], v) for v in (center, scale))
+            kind = kind[1]
         self.builder, self.dtype = builder, kind.dtype
         self.element = context.get_data_type(kind.dtype)
         struct = context.make_array(kind)(context, builder, value)
@@ -52,8 +54,11 @@ class Array:
             offset = self.builder.add(offset, self.builder.mul(place, stride))
         return cgutils.pointer_add(self.builder, self.data, offset)
 
-    def integer(self, index: Any) -> Any:
-        return self.builder.sext(self.builder.load(self.address(index)), I64)
+    def row_at(self, order: "Array", place: Any) -> Any:
+        """A pointer to the row that is visited at `place`."""
+        if self.stored is not self:
+            return self.address(self.builder.and_(place, self.builder.sub(self.shape[0], I64(1))))
+        return self.address(self.builder.sext(self.builder.load(order.address(place)), I64))
 
 
 class Vectors:
@@ -84,13 +89,6 @@ class Vectors:
 
     def load(self, array: Array, row: Any, offset: Any, mask: Any = None) -> Any:
         """The vector at `row[offset:]` in this dtype, with zeros in the masked lanes."""
-        vector = self._load_stored(array, row, offset, mask)
-        if array.scale is None:
-            return vector
-        scale, shift = (self.load(a, a.data, offset, mask) for a in (array.scale, array.shift))
-        return self.multiply_add(vector, scale, shift)
-
-    def _load_stored(self, array: Array, row: Any, offset: Any, mask: Any) -> Any:
         builder, stored = self.builder, ir.VectorType(array.element, self.lanes)
         pointer = builder.bitcast(builder.gep(row, [offset]), stored.as_pointer())
         if mask is None:
@@ -123,6 +121,12 @@ class Vectors:
         """a·b + total, on vectors or scalars."""
         suffix = self._suffix(self.element) if a.type == self.type else self.element.intrinsic_name
         return call(self.builder, f"llvm.fmuladd.{suffix}", a.type, a, b, total)
+
+    def larger(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered(">", a, b), a, b)
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.builder.select(self.builder.fcmp_ordered("<", a, b), a, b)
 
     def sum_each(self, vectors: list[Any], add: Any = None) -> list[Any]:
         """The sum of each vector's lanes, always by adding the upper half to the lower.

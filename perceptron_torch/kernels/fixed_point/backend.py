@@ -20,7 +20,7 @@ from torch import Tensor
 from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels.contract import Rule, Weights
+from perceptron_torch.kernels.contract import Outcome, Rule, Weights
 from perceptron_torch.kernels.fixed_point.precision import full_precision
 from perceptron_torch.kernels.fixed_point.steps import (
     Decisions,
@@ -38,7 +38,7 @@ CHECKS_PER_BLOCK = 8
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _Block:
     settled: int  # How many of the block's first rows are final.
     scores: Tensor
     decisions: Decisions
@@ -49,10 +49,10 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return x.device == weight.device or x.is_sparse_csr
 
 
-def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     weight = weights.weight
     updated = weight.new_zeros(len(batch), dtype=torch.bool)
-    finite = weight.new_ones((), dtype=torch.bool)
+    leads, finite = weight.new_zeros(len(batch)), weight.new_ones((), dtype=torch.bool)
     # A longer block settles at least as many rows in a round, so starting long wastes no round.
     size = longest = min(_rows_that_fit(weight), math.isqrt(GRAM_BYTES // weight.element_size()))
     start = 0
@@ -61,7 +61,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
             block = batch.gathered(slice(start, start + size))
             x = _dense_beside(weight, block.x)
             block = Batch(x, block.targets, block.kind, block.row_weights).to(weight.device)
-            outcome = _settle(block, weights, rule)
+            outcome = _settle(block, weights, rule, weights.seen + start)
             settled = outcome.settled
             _take_steps(outcome.decisions.steps, x, settled, weights, weights.seen + start)
 
@@ -69,10 +69,12 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
             if block.row_weights is not None:
                 wrong &= block.row_weights != 0
             updated[start : start + settled] = wrong[:settled]
+            leads[start : start + settled] = outcome.decisions.leads.amin(dim=0)[:settled]
             finite &= outcome.scores[:, :settled].isfinite().all()
             start += settled
-            size = min(2 * settled, longest)  # Rows far beyond the settled ones are wasted work.
-    return updated, finite
+            # Rows far beyond the settled ones are wasted work. Few sizes spare MPS new graphs.
+            size = min(2 << (settled - 1).bit_length(), longest)
+    return Outcome(updated, leads, finite)
 
 
 def apply(
@@ -91,7 +93,7 @@ def apply(
     return results, finite
 
 
-def _settle(block: Batch, weights: Weights, rule: Rule) -> _Outcome:
+def _settle(block: Batch, weights: Weights, rule: Rule, visit: int) -> _Block:
     """Run rounds until the whole block has settled, or its rounds are spent."""
     x, count = block.x, len(block)
     step_sizes = x.new_full((count,), 2 * float(rule.lr))
@@ -101,6 +103,8 @@ def _settle(block: Batch, weights: Weights, rule: Rule) -> _Outcome:
     judge = judge_type(block, rule, len(weights.weight), step_sizes)
 
     first_scores = _scores(x, weights.weight, weights.bias)
+    if rule.noise:
+        first_scores += rule.noise_for(block, visit, count, weights.weight).T
     gram = (x @ x.T).add_(0 if weights.bias is None else 1).triu_(diagonal=1)
     places = torch.arange(count, device=x.device)
 
@@ -113,7 +117,7 @@ def _settle(block: Batch, weights: Weights, rule: Rule) -> _Outcome:
         settled = 1 + int(torch.where(decisions.differ_from(before), places, count - 1).min())
         if settled == count:
             break
-    return _Outcome(settled, scores, decisions)
+    return _Block(settled, scores, decisions)
 
 
 def _take_steps(steps: Steps, x: Tensor, settled: int, weights: Weights, seen: int) -> None:

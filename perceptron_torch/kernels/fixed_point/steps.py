@@ -28,6 +28,7 @@ class Steps(Protocol):
 class Decisions:
     steps: Steps
     wrong: Tensor  # Whether to update: (units, rows), or (1, rows) for the joint rule.
+    leads: Tensor  # Of the same shape.
     rivals: Tensor | None = None  # (1, rows): the joint rule's best wrong unit.
 
     def differ_from(self, other: "Decisions") -> Tensor:
@@ -48,8 +49,9 @@ class IndependentJudge:
         self.full_steps = self.signs * step_sizes
 
     def decide(self, scores: Tensor) -> Decisions:
-        wrong = _falls_short(self.signs * scores, self.margin, loses_tie=self.is_positive)
-        return Decisions(self.full_steps * wrong, wrong)
+        leads = self.signs * scores
+        wrong = _falls_short(leads, self.margin, loses_tie=self.is_positive)
+        return Decisions(self.full_steps * wrong, wrong, leads)
 
 
 class JointJudge:
@@ -75,7 +77,7 @@ class JointJudge:
         else:
             moved = torch.cat([self.labels, rivals])
             steps = TwoStepsARow(moved, self.towards_and_away * wrong, self.units)
-        return Decisions(steps, wrong, rivals)
+        return Decisions(steps, wrong, lead, rivals)
 
 
 class TwoStepsARow:
@@ -98,6 +100,5 @@ class TwoStepsARow:
 
 
 def _falls_short(lead: Any, margin: float | None, loses_tie: Any) -> Any:
-    """`needs_update`, on tensors. With a margin every tie updates, which saves an operation."""
-    has_margin = margin is not None
-    return needs_update(lead, float(margin or 0), has_margin or loses_tie, has_margin)
+    """`needs_update`, on tensors. With a margin every tie updates, which saves operations."""
+    return needs_update(lead, 0.0, loses_tie, False) if margin is None else lead <= margin

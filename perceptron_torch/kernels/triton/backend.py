@@ -1,9 +1,10 @@
-"""`backend="triton"`: three launches for each block of rows, and no wait for the device.
+"""`backend="triton"`: three kernels for each block of rows, and no wait for the device.
 
 For a block: score the rows, scan them in order (`scans`), then add all their steps to the
 weights at once. That is the row-by-row rule's sequence of updates.
 """
 
+from dataclasses import replace
 from typing import Any, TypedDict
 
 import torch
@@ -12,8 +13,9 @@ from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import TargetKind
-from perceptron_torch.kernels.contract import Rule, Weights
+from perceptron_torch.kernels.contract import Outcome, Rule, Weights
 from perceptron_torch.kernels.fixed_point import backend as fixed_point
+from perceptron_torch.kernels.reference import lead_of
 from perceptron_torch.kernels.triton import products, scans
 
 STANDARDIZES = False
@@ -44,7 +46,7 @@ def reads_in_place(x: Tensor, weight: Tensor) -> bool:
     return x.device == weight.device and x.dtype in readable
 
 
-def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
+def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     job = _Job(batch, weights, rule)
     with torch.cuda.device_of(weights.weight):
         for start in range(0, len(batch), job.block):
@@ -52,8 +54,9 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> tuple[Tensor, Tensor]:
                 job.fill_gram(start)
             job.score(start)
             job.scan(start)
+            job.note_leads(start)
             job.take_steps(start)
-    return job.updated.view(torch.bool), job.failed == 0
+    return Outcome(job.updated.view(torch.bool), job.leads, job.failed == 0)
 
 
 class _Job:
@@ -79,6 +82,7 @@ class _Job:
         self.towards = weight.new_empty(block, dtype=torch.int32) if self.joint else None
         self.away = weight.new_empty(block, dtype=torch.int32) if self.joint else None
         self.updated = weight.new_zeros(len(batch), dtype=torch.int8)
+        self.leads = weight.new_empty(len(batch))
         self.failed = weight.new_zeros((), dtype=torch.int32)
         # These are tensors because Triton would round a Python float to float32.
         self.full_step = weight.new_full((), 2 * float(rule.lr))
@@ -109,6 +113,15 @@ class _Job:
             ROW_TILE=_ROW_TILE,
             UNIT_TILE=self.unit_tile,
         )
+        if self.rule.noise:
+            visit, count = self.weights.seen + start, block["count"]
+            self.scores[:count] += self.rule.noise_for(self.batch, visit, count, self.scores.T)
+
+    def note_leads(self, start: int) -> None:
+        """The scans leave each row's scores as they were when it was judged."""
+        visits = self.batch.part(slice(start, start + self.block))
+        signs = replace(visits, targets=visits.targets[visits.order]).signs(self.units)
+        self.leads[start:][: self.block] = lead_of(self.scores[: len(visits)], signs, self.joint)
 
     def scan(self, start: int) -> None:
         shared: dict[str, Any] = {

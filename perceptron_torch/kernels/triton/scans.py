@@ -98,6 +98,7 @@ def scan_independent(
 
     # A row's score stops changing once it is judged, so `wrong` now holds every verdict.
     tl.store(steps + line * UNITS + unit, tl.where(wrong, step, 0.0), exists)
+    tl.store(scores + line * UNITS + unit, score, exists)
     _report(updated + start + line, wrong, failed, score * 0)
 
 

@@ -1,0 +1,119 @@
+"""`kernels.sums` on the CPU."""
+
+from functools import reduce
+from typing import Any
+
+import numpy as np
+import torch
+from numba import types
+from numba.extending import intrinsic
+from torch import Tensor
+
+from perceptron_torch.inputs import rows
+from perceptron_torch.kernels.cpu import backend
+from perceptron_torch.kernels.cpu.compiling import compiled, helper
+from perceptron_torch.kernels.cpu.pool import in_threads
+from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, emitter
+from perceptron_torch.kernels.sums import Sums, Window
+
+_ROWS_AT_ONCE = 4  # Their sums stay in registers.
+
+
+def column_sums(x: Tensor, order: Tensor, window: Window) -> Sums:
+    like = torch.empty(0, dtype=torch.promote_types(x.dtype, torch.float32))
+    if x.is_sparse_csr:
+        parts = x.crow_indices(), x.col_indices(), x.values().to(like.dtype)
+        x = rows.csr(parts[0], parts[1].contiguous(), parts[2].contiguous(), x.shape)
+    elif not backend.reads_in_place(x, like):
+        slabs = (rows.take(x, order[p]) for p in rows.slabs(len(order), rows.row_bytes(x)))
+        copies = (s.to(like.dtype).clone(memory_format=torch.contiguous_format) for s in slabs)
+        return reduce(Sums.plus, (column_sums(c, torch.arange(len(c)), window) for c in copies))
+    arrays, places, bounds = backend.as_arrays(x), order.numpy(), np.stack(window[:3])
+    shares = backend.split(len(places), backend.thread_count(x, len(places), units=4))
+
+    def add_share(thread: int) -> Sums:
+        sums = Sums(*(table := np.zeros((len(Sums._fields), x.shape[1]))))
+        sums.lowest[:], sums.highest[:] = np.inf, -np.inf
+        own = places[shares[thread]]
+        if x.is_sparse_csr:
+            _add_sparse(table, arrays, own, bounds, window.clips, np.zeros(x.shape[1], np.int64))
+        else:
+            _add_dense(table, arrays, own, bounds, window.clips)
+        return sums
+
+    return reduce(Sums.plus, in_threads(add_share, len(shares)))
+
+
+def _row_adder(count: int) -> Any:
+    """Adds the rows `x[order[place : place + count]]`."""
+
+    def emit(builder: Any, table: Array, x: Array, order: Array, place: Any, *rest: Any) -> None:
+        (bounds, clips), vectors = rest, Vectors(builder, table.dtype)
+        sources = [x.row_at(order, builder.add(place, I64(i))) for i in range(count)]
+        lines = [table.address(I64(i)) for i in range(len(Sums._fields))]
+        one = vectors.splat(vectors.element(1))
+        for offset, mask in vectors.sweep(table.shape[1]):
+            origin, low, high = (
+                vectors.load(bounds, bounds.address(I64(i)), offset, mask) for i in range(3)
+            )
+            sums = Sums(*(vectors.load(table, line, offset, mask) for line in lines))
+            for source in sources:
+                given = vectors.load(x, source, offset, mask)
+                cell = vectors.smaller(vectors.larger(given, low), high)
+                counts = builder.or_(builder.fcmp_ordered("==", cell, given), vectors.splat(clips))
+                is_filled = builder.and_(counts, builder.fcmp_ordered("!=", cell, vectors.zero))
+                cell = builder.select(counts, cell, origin)
+                away = vectors.multiply_add(given, vectors.zero, builder.fsub(cell, origin))
+                sums = Sums(
+                    builder.fadd(sums.cells, builder.select(counts, one, vectors.zero)),
+                    builder.fadd(sums.filled, builder.select(is_filled, one, vectors.zero)),
+                    builder.fadd(sums.offsets, away),
+                    vectors.multiply_add(away, away, sums.squares),
+                    builder.select(counts, vectors.smaller(cell, sums.lowest), sums.lowest),
+                    builder.select(counts, vectors.larger(cell, sums.highest), sums.highest),
+                )
+            for line, value in zip(lines, sums, strict=True):
+                vectors.store(value, line, offset, mask)
+
+    @intrinsic
+    def add_rows(_, table, x, order, place, bounds, clips):  # type: ignore[no-untyped-def]
+        return emitter(types.none(table, x, order, types.int64, bounds, types.boolean), emit)
+
+    return add_rows
+
+
+_add_several_rows, _add_one_row = _row_adder(_ROWS_AT_ONCE), _row_adder(1)
+
+
+@compiled
+def _add_dense(table: Any, x: Any, order: Any, bounds: Any, clips: bool) -> None:
+    whole = len(order) - len(order) % _ROWS_AT_ONCE
+    for place in range(0, whole, _ROWS_AT_ONCE):
+        _add_several_rows(table, x, order, place, bounds, clips)
+    for place in range(whole, len(order)):
+        _add_one_row(table, x, order, place, bounds, clips)
+
+
+@helper
+def _add_cell(table: Any, at: int, given: float, times: int, bounds: Any, clips: bool) -> None:
+    origin, low, high = bounds[:, at]
+    cells, filled, offsets, squares, lowest, highest = table
+    cell = min(max(given, low), high)
+    offsets[at] += 0 * given
+    if times and (clips or cell == given):
+        cells[at] += times
+        filled[at] += times * (cell != 0)
+        offsets[at] += times * (cell - origin)
+        squares[at] += times * (cell - origin) ** 2
+        lowest[at], highest[at] = min(lowest[at], cell), max(highest[at], cell)
+
+
+@compiled
+def _add_sparse(table: Any, x: Any, order: Any, bounds: Any, clips: bool, stored: Any) -> None:
+    starts, columns, values = x
+    for row in order:
+        for entry in range(starts[row], starts[row + 1]):
+            _add_cell(table, columns[entry], values[entry], 1, bounds, clips)
+            stored[columns[entry]] += 1
+    for column in range(len(stored)):
+        _add_cell(table, column, 0.0, max(0, len(order) - stored[column]), bounds, clips)
