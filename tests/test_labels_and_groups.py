@@ -156,6 +156,11 @@ def test_no_group_is_split(count, has_lists):
     assert sorted(torch.cat([fold.test.source_rows for fold in folds]).tolist()) == [*range(120)]
 
 
+def test_a_group_is_tested_even_if_each_has_a_class_to_itself():
+    frame = SPEAKERS.assign(y=SPEAKERS.speaker.where(SPEAKERS.index % 20 < 3, "common"))
+    assert len(source_of(frame, group="speaker").split(0).test) == 20
+
+
 def test_as_many_folds_as_groups_test_one_group_each():
     source = source_of(SPEAKERS, group="speaker")
     tested = [fold.test.groups.unique().tolist() for fold in source.folds(6, seed=0)]

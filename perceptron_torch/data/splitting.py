@@ -64,14 +64,18 @@ def hold_out(
     fraction: float,
     random: np.random.Generator,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rows `index` as (kept, held out), in file order. Every class keeps a row or a group."""
+    """Rows `index` as (kept, held out), in file order. Without groups, every class keeps a row."""
     if not 0 <= fraction < 1:
         raise ValueError(f"a fraction to hold out must be from 0 to below 1, not {fraction}")
     if fraction == 0:
         return index, index[:0]
     owners, counts, order = _by_class(y[index], None if groups is None else groups[index], random)
     # Rounding the running total keeps the overall fraction even with a few rows a class.
-    quotas = np.minimum(np.diff(np.round(counts.cumsum() * fraction), prepend=0), counts - 1)
+    totals = np.round(counts.cumsum() * fraction)
+    if groups is None:
+        quotas = np.minimum(np.diff(totals, prepend=0), counts - 1)
+    else:  # Each of a few groups may have a rare class to itself, and yet one must be held out.
+        quotas = np.diff(totals.clip(max=len(order) - 1), prepend=0)
     ends = np.repeat(counts.cumsum() - counts + quotas, counts)
     is_held = np.zeros(len(order), bool)
     is_held[order[np.arange(len(order)) < ends]] = True

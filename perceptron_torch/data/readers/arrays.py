@@ -97,7 +97,8 @@ def read_archive(path: Path, request: Request) -> Iterator[Matrix]:
     elif request.expected:
         yield _one_set(test, label, str(path))
     else:
-        yield replace(_one_set(train, label, str(path)), test=_one_set(test, label, str(path)))
+        own = _one_set(test, label, str(path))
+        yield replace(_one_set(train, label, str(path)), test=own if own.labels else None)
 
 
 def _named_arrays(path: Path) -> dict[str, Any]:
