@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from safetensors.numpy import save_file
+from sklearn.datasets import dump_svmlight_file
 
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
@@ -64,9 +65,18 @@ def test_an_idx_folder_has_its_own_test_set(tmp_path):
 def test_svmlight_stays_sparse_and_a_test_file_may_differ_in_width(tmp_path):
     (tmp_path / "train").write_text("# made up\n" + "+1 1:2 3:-4 # first\r\n-1 2:1\r\n\r\n" * 5)
     (tmp_path / "test").write_text("1 2:3\n-1 1:1 9:1\n")
-    dataset = read("train", test_source="test")
+    dataset = read("train", test_source="test", standardize=False)
     assert dataset.preprocessing.classes.values == ["-1", "+1"] and dataset.train.x.is_sparse_csr
-    assert dataset.test.x.to_dense().tolist() == [[0, 3, 0], [0.5, 0, 0]]
+    assert dataset.test.x.to_dense().tolist() == [[0, 3, 0], [1, 0, 0]]
+
+
+def test_a_matrix_is_standardised_alike_whether_it_is_dense_or_sparse():
+    x = X * (X > [0, 100, *[240] * 10])
+    np.savez("a.npz", x=x, y=Y)
+    dump_svmlight_file(x, Y, "a.svm")
+    dense, sparse = read("a.npz").train.x, read("a.svm").train.x
+    torch.testing.assert_close(sparse.to_dense(), dense)
+    assert len(sparse.values()) == 2 * len(dense) + dense[:, 2:].count_nonzero()
 
 
 @pytest.mark.parametrize(

@@ -290,3 +290,22 @@ def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(read, monkeypatch, n
 
     with pytest.raises(ValueError, match="the limit is 250 times its size"):
         read(write, name)
+
+
+def test_a_wild_cell_changes_neither_the_scale_nor_the_fill(read):
+    x = np.random.default_rng(0).normal(size=(2000, 3))
+    frame = pd.DataFrame(x + 1e9, columns=list("abc")).assign(y=x[:, 0] > 0)
+    wild = int(read(frame.to_csv(index=False)).train.source_rows[5])
+    frame.loc[wild, "a"] = 9999999999
+    dataset = read(frame.to_csv(index=False))
+    assert dataset.preprocessing.fill[0] == pytest.approx(1e9, abs=0.1)
+    is_tame = dataset.train.source_rows != wild
+    expected = x[dataset.train.source_rows[is_tame]]
+    np.testing.assert_allclose(dataset.train.x[is_tame], expected, atol=0.2)
+
+
+def test_a_mostly_zero_column_keeps_its_zeros_and_is_filled_with_its_mean(read):
+    dataset = read(FRAME.assign(bill=[0] * 9 * 9 + [5] * 9).to_csv(index=False))
+    filled = (dataset.train.source_rows >= 81).double().mean()
+    assert (dataset.train.x[:, -1] != 0).double().mean() == filled
+    assert dataset.preprocessing.fill[-1] == pytest.approx(5 * filled)

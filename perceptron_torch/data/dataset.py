@@ -1,7 +1,8 @@
 """From `data.*` settings to training, validation and test rows."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import astuple, dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -16,10 +17,12 @@ from perceptron_torch.data.reading import Reading
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema import labels
 from perceptron_torch.data.schema.columns import GROUP, LABEL, NUMBER, WEIGHT
-from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles, summarize
+from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, fold_numbers, hold_out
+from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.limits import require_enough_entries, require_model_size
+from perceptron_torch.learning.scaling import Moments, Part, measure
 from perceptron_torch.output import text
 
 _MAP_ABOVE_BYTES = 512 << 20
@@ -113,14 +116,7 @@ class Source:
         settings, notes = self.settings, list(self.raw.notes)
         fraction = 0 if self._is_truth_table else settings.validation_fraction
         train, validation = hold_out(self.y, self.groups, rest, fraction, random)
-        fit = self._fit_table if isinstance(self.raw, Table) else self._fit_matrix
-        with np.errstate(all="ignore"):
-            about, features = fit(train, notes)
-        if not about.scaling.scale.isfinite().all():
-            name = about.feature_names[int(about.scaling.scale.isfinite().byte().argmin())]
-            raise ValueError(f"{self.raw.source}: the values of {name} overflow")
-        about.fill = about.scaling.center.clone()
-        about.scaling = about.scaling if settings.standardize else Scaling.none(about.features)
+        about, features = self._fit(train, notes)
 
         def part(index: np.ndarray) -> Split:
             split = self._split(about, features, self.y, index)
@@ -148,40 +144,37 @@ class Source:
         ]
         return dataset
 
-    def _fit_table(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
-        table = self.raw
-        fitted = ColumnFitter(table, train, self.settings, self._roles, self._is_earlier).fit()
-        columns = [each.column for each in fitted]
-        notes += summarize(fitted, self.settings)
-        widths = [column.width for column in columns]
-        if not any(widths):
-            found = "; ".join(notes) or "only a label"
-            raise ValueError(f"{table.source} has no usable feature column ({found})")
-        require_model_size(len(self.classes.values), sum(widths))
-        # Later files are matched by name, so a repeated one must fail now.
-        table.find_all([c.name for c in columns if c.is_feature or c.role == LABEL])
-        scaling = Scaling.none(sum(widths))
-        is_number = torch.from_numpy(np.repeat([c.role == NUMBER for c in columns], widths))
-        numbers = [each.values for each in fitted if each.column.role == NUMBER]
-        measured = earlier.measure_columns(numbers, train)
-        scaling.center[is_number], scaling.scale[is_number] = measured.center, measured.scale
-        about = replace(self._about, scaling=scaling, columns=columns)
-        about.has_header, about.delimiter = bool(table.names), table.delimiter
-        return about, [each.values for each in fitted if each.column.is_feature]
-
-    def _fit_matrix(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
-        matrix, x = self.raw, self.raw.x
-        require_model_size(len(self.classes.values), x.shape[1])
-        if x.is_sparse_csr:
-            require_enough_entries(len(self.classes.values), x.shape[1], len(x.values()))
-        matrix.require_usable(x.shape[1])
-        scaling = Scaling.none(x.shape[1])
-        if self.settings.standardize:
-            scaling = earlier.measure_matrix(x, torch.from_numpy(train))
-            notes.append("sparse, and scaled" if x.is_sparse_csr else "standardised")
-        about = replace(self._about, scaling=scaling, image_shape=matrix.image_shape)
-        about.first_index, about.label_column = matrix.first_index, matrix.label_column
-        return about, matrix
+    def _fit(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
+        raw, settings, about = self.raw, self.settings, replace(self._about)
+        if isinstance(raw, Table):
+            fitted = ColumnFitter(raw, train, settings, self._roles, self._is_earlier).fit(notes)
+            about.columns = columns = [each.column for each in fitted]
+            about.has_header, about.delimiter = bool(raw.names), raw.delimiter
+            features: Features = [each.values for each in fitted if each.column.is_feature]
+            numbers: Any = [each.values for each in fitted if each.column.role == NUMBER]
+            is_measured = np.repeat([c.role == NUMBER for c in columns], [c.width for c in columns])
+        else:
+            about.image_shape, about.first_index = raw.image_shape, raw.first_index
+            about.label_column, features, numbers = raw.label_column, raw, raw.x
+            if raw.x.is_sparse_csr:
+                require_enough_entries(
+                    len(about.classes.values), raw.x.shape[1], len(raw.x.values())
+                )
+            raw.require_usable(raw.x.shape[1])
+            is_measured = np.full(raw.x.shape[1], settings.standardize)
+            notes += ["standardised"] if settings.standardize else []
+        require_model_size(len(about.classes.values), len(is_measured))
+        about.fill, about.scaling = (
+            torch.zeros(len(is_measured)).double(),
+            Scaling.none(len(is_measured)),
+        )
+        if is_measured.any():
+            figures = (earlier.measured if self._is_earlier else _measured)(numbers, train)
+            mean, center, size = map(torch.from_numpy, figures)
+            about.fill[is_measured] = mean
+            if settings.standardize:
+                about.scaling.center[is_measured], about.scaling.scale[is_measured] = center, size
+        return about, features
 
     def _split(
         self, about: Preprocessing, features: Features, y: np.ndarray, index: np.ndarray
@@ -208,3 +201,17 @@ class Source:
         split = self._split(about, reading.features(raw), y, np.arange(len(y)))
         notes += reading.notes
         return split
+
+
+def _measured(numbers: Any, train: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each feature's mean, centre and size, in a matrix or in a table's columns of numbers."""
+
+    def moments_of(x: Any, index: np.ndarray) -> Moments:
+        return measure(lambda: [Part(rows.as_rows(x), torch.from_numpy(index))])
+
+    if isinstance(numbers, list):  # One at a time, since each has its own missing values.
+        singles = (moments_of(v[:, None], train[~np.isnan(v[train])]) for v in numbers)
+        moments = Moments(*np.hstack(list(map(astuple, singles))))
+    else:
+        moments = moments_of(numbers, train)
+    return moments.mean, *moments.center_and_size()

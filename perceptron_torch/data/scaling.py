@@ -1,4 +1,4 @@
-"""Standardisation: fitted on the training rows, applied a slab at a time."""
+"""Standardisation: the figures that are saved with a model, applied a slab at a time."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -14,7 +14,7 @@ _CACHED_BYTES = 4 << 20
 
 @dataclass
 class Scaling:
-    """(x - center) / scale, for each feature, in float64."""
+    """(x - center) / scale, for each feature. The figures are float64."""
 
     center: Tensor
     scale: Tensor
@@ -27,15 +27,13 @@ class Scaling:
         """Rows `x[index]`, scaled, as new rows of NumPy's `dtype`."""
         if x.is_sparse_csr:
             x = x if index is None else rows.take(x, index)
-            if self.center.any():
-                return self.apply(x.to_dense(), dtype=dtype)
-            values = torch.from_numpy(
-                (x.values() / self.scale[x.col_indices()]).numpy().astype(dtype)
-            )
-            return rows.csr(x.crow_indices(), x.col_indices(), values, x.shape)
-        working = (
-            torch.float64 if x.element_size() == 8 or x.dtype == torch.int32 else torch.float32
-        )
+            x = rows.with_stored_columns(x, self.center != 0)
+            columns = x.col_indices()
+            scaled = (x.values() - self.center[columns]) / self.scale[columns]
+            values = torch.from_numpy(scaled.numpy().astype(dtype))
+            return rows.csr(x.crow_indices(), columns, values, x.shape)
+        is_wide = x.element_size() == 8 or x.dtype == torch.int32  # Then float32 would lose digits.
+        working = torch.float64 if is_wide else torch.float32
         center, scale = self.center.to(working), self.scale.to(working)
         scaled = torch.from_numpy(np.empty((len(x if index is None else index), x.shape[1]), dtype))
         for part in rows.slabs(len(scaled), rows.row_bytes(x), _CACHED_BYTES):

@@ -1,15 +1,18 @@
 """Scoring an array of numbers without a scaled copy: the scaling is folded into the weights."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
 from perceptron_torch.data.preprocessing import Preprocessing
+from perceptron_torch.data.raw import Matrix
 from perceptron_torch.data.schema.columns import NUMBER
 from perceptron_torch.data.schema.numbers import missing_numbers
 from perceptron_torch.inputs import rows
+from perceptron_torch.kernels.standardizer import Standardizer
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
+from perceptron_torch.scoring import layer_scores
 
 # Folding subtracts large numbers where a feature's mean dwarfs its deviation. These are the
 # ratios up to which that leaves about six digits.
@@ -26,27 +29,26 @@ def serves(layer: Layer, about: Preprocessing, x: Tensor) -> bool:
     return is_linear and are_numbers and fits and is_precise and not has_missing_codes
 
 
-def apply(kernel: Callable[..., Tensor], layer: Layer, about: Preprocessing, x: Tensor) -> Tensor:
-    """`kernel` is `kernels.scores` or `kernels.classify`."""
-    assert not isinstance(layer, MultiLayerPerceptron)
-    weight = layer.weight.detach()
-    bias = weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach()
-    # NumPy, since a torch call would leave its threads spinning on the kernel's cores.
-    center, scale = about.scaling.center.numpy(), about.scaling.scale.numpy()
-    if center.any() or (scale != 1).any():
-        folded = weight.numpy() / scale
-        is_wide = x.element_size() == 8 or _largest_offset(about) > _MOST_FOR_FLOAT32
-        parts = folded, bias.numpy() - (folded * center).sum(axis=1)
-        weight, bias = (torch.from_numpy(part.astype("f8" if is_wide else "f4")) for part in parts)
-    if x.is_sparse_csr:
-        rows.require_valid_sparse(x)
-    try:
-        return kernel(x, weight, bias)
-    except ValueError:
-        if not about.columns or x.is_sparse_csr:
-            raise
-    # For a model trained on a table, NaN is a missing value.
-    return kernel(torch.where(x.isnan(), about.fill.to(x.dtype), x), weight, bias)
+def scores(layer: Layer, about: Preprocessing, matrix: Matrix) -> Iterator[Tensor]:
+    """A slab of rows at a time."""
+    weight, *bias = (parameter.detach() for parameter in layer.parameters())
+    is_wide = matrix.x.element_size() == 8 or _largest_offset(about) > _MOST_FOR_FLOAT32
+    dtype = torch.float64 if is_wide else weight.dtype
+    standardizer = Standardizer(about.scaling.center, 1 / about.scaling.scale)
+    folded = standardizer.to_raw([weight, *(bias or [weight.new_zeros(len(weight))])])
+    parameters = [tensor.to(dtype) for tensor in folded]
+    if matrix.x.is_sparse_csr:
+        rows.require_valid_sparse(matrix.x)
+    for part in rows.slabs(len(matrix), 8 * len(weight)):
+        x = rows.take(matrix.x, part)
+        try:
+            yield layer_scores(layer, x, parameters)
+        except ValueError:
+            if not about.columns or x.is_sparse_csr:
+                matrix.require_usable(about.features)  # Names the row among all, not in the slab.
+                raise
+            # For a model trained on a table, NaN is a missing value.
+            yield layer_scores(layer, x.where(~x.isnan(), about.fill.to(x.dtype)), parameters)
 
 
 def _largest_offset(about: Preprocessing) -> float:

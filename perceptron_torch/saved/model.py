@@ -184,9 +184,7 @@ class Model:
     def _scores(self, data: Any) -> Iterator[Tensor]:
         source = _source_of(data)
         if isinstance(source, Matrix) and in_place.serves(self.layer, self.preprocessing, source.x):
-            from perceptron_torch import kernels
-
-            return iter([in_place.apply(kernels.scores, self.layer, self.preprocessing, source.x)])
+            return in_place.scores(self.layer, self.preprocessing, source)
         return self.score_slabs(self._slabs(source))
 
     def _slabs(self, source: str | Raw, scaled: bool = True) -> Iterator[Tensor]:

@@ -70,7 +70,8 @@ class ColumnFitter:
     roles: dict[int, str]  # Those that the user chose.
     is_earlier: bool = False  # Whether to decide as format version 2 did.
 
-    def fit(self) -> list[FittedColumn]:
+    def fit(self, notes: list[str]) -> list[FittedColumn]:
+        """Adds to `notes` what was done with the columns."""
         cells, positions = self.table.columns, range(len(self.table.columns))
         missing = self.settings.missing
         # At random, since a fixed stride can fall in step with a pattern in the rows.
@@ -90,6 +91,13 @@ class ColumnFitter:
             seen = [sentences[code] for code in codes[order]]
             column.vocabulary = Vocabulary.fit(seen, MAX_TERMS // len(texts))
             fitted[at].values = column.encode_text(cells[at], missing, fitted[at].notes)
+        notes += _summary(fitted, self.settings)
+        if not any(each.column.width for each in fitted):
+            found = "; ".join(notes) or "only a label"
+            raise ValueError(f"{self.table.source} has no usable feature column ({found})")
+        # Later files are matched by name, so a repeated one must fail now.
+        needed = (each.column for each in fitted if each.column.width or each.column.role == LABEL)
+        self.table.find_all([column.name for column in needed])
         return fitted
 
     def _sample(self, cells: Any) -> set[str]:
@@ -201,8 +209,7 @@ class ColumnFitter:
         return bool(is_named_so or (np.ptp(values) < 1.5 * len(values) and not are_years))
 
 
-def summarize(fitted: list[FittedColumn], settings: DataSettings) -> list[str]:
-    """What was done with each kind of column."""
+def _summary(fitted: list[FittedColumn], settings: DataSettings) -> list[str]:
     by_role: dict[str, list[str]] = {}
     for column in (each.column for each in fitted):
         count = f" ({column.width:,})" if column.role in (CATEGORY, TEXT) else ""

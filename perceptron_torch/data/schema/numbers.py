@@ -149,4 +149,4 @@ def require_numbers(table: Table, position: int, values: np.ndarray, strays: np.
             else "does not have the decimal mark of the other numbers, or of data.decimal"
         )
         table.require(position, ~strays, fault)
-    table.require(position, ~np.isinf(values), "is infinity")
+    table.require(position, ~(np.abs(values) > 1e150), "is infinity, or too large to square")
