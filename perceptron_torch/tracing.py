@@ -124,10 +124,8 @@ def replay(
     Each epoch is a batch in visiting order. Inputs and weights are shown as the rule sees them.
     """
     for epoch, batch in enumerate(epochs, 1):
-        seen, rule = (
-            weights.seen,
-            replace(rule, standardizer=None) if batch.is_standardized else rule,
-        )
+        seen = weights.seen
+        rule = replace(rule, standardizer=None) if batch.is_standardized else rule
         # A trial on a copy finds the updates, which spares a long wait between late ones.
         updating = kernels.run(batch, copy.deepcopy(weights), rule).updated
         for place in updating.nonzero()[:, 0].tolist() if only_updates else range(len(batch)):
@@ -142,10 +140,8 @@ def _rule_visit(weights: Weights, rule: Rule, visit: Batch, epoch: int) -> Visit
     row, standardizer = visit.gathered(), rule.standardizer
     x = row.x.to_dense().to(weights.weight.dtype)
     x = standardizer.apply(x) if standardizer else x
-    scores, signs = (
-        kernels.scores(x, weights.weight, weights.bias)[0],
-        row.signs(len(weights.weight))[0],
-    )
+    scores = kernels.scores(x, weights.weight, weights.bias)[0]
+    signs = row.signs(len(scores))[0]
     errors_of = reference.joint_errors if rule.is_joint_for(row) else reference.independent_errors
     noisy = scores + rule.noise_for(row, weights.seen, 1, weights.weight)[0]
     update = rule.lr * errors_of(noisy, signs, rule.margin).to(scores.dtype)

@@ -16,6 +16,7 @@ from torch import Tensor
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.kernels import Standardizer
 from perceptron_torch.layers import Layer
+from perceptron_torch.learning.scaling import Part, measure
 from perceptron_torch.learning.starts import is_deep, set_parameters
 from perceptron_torch.metrics import Quality
 from perceptron_torch.output import files, text
@@ -147,23 +148,10 @@ def _weight_lines(model: Model, dataset: Dataset) -> Iterator[Sequence[Any]]:
 
 
 def _usual_changes(dataset: Dataset) -> np.ndarray:
-    """Each feature's deviation, as the layer takes it; for a word, its mean size where it occurs.
+    """Each feature's deviation, as the layer takes it; for a word, its usual size where it occurs.
 
     By their weights alone, rare categories and words like "the" would look the strongest.
     """
-    train, features = dataset.train, dataset.preprocessing.features
-    sums, squares, counts = np.zeros((3, features))
-    for x in train.slabs():
-        if x.is_sparse_csr:
-            places, values = x.col_indices().numpy(), x.values().numpy()
-            sums += np.bincount(places, values, features)
-            squares += np.bincount(places, values**2, features)
-            counts += np.bincount(places, minlength=features)
-        else:
-            sums += x.sum(dim=0, dtype=torch.float64).numpy()
-            squares += x.double().square_().sum(dim=0).numpy()
-    deviations = np.sqrt((squares / len(train) - (sums / len(train)) ** 2).clip(min=0))
-    if not counts.any():
-        return deviations
+    moments = measure(lambda: map(Part, dataset.train.slabs()))
     is_term = np.isin(dataset.preprocessing.feature_kinds, ["word", "piece"])
-    return np.where(is_term, sums / counts.clip(min=1), deviations)
+    return np.where(is_term, moments.spread, moments.deviation)

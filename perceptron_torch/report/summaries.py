@@ -48,6 +48,10 @@ def of_run(run: RecordedRun, is_lesson: bool = False) -> str:
         rows, accuracy = len(run.dataset.train), run.quality["train"].accuracy
         return f"{lines[0]}\nAccuracy on the {rows:,} training rows is now {accuracy:.4g}"
     lines += [f"  {name:11}{_headline(quality)}" for name, quality in run.quality.items()]
+    if trained.held_out_accuracy is not None:
+        lines.append(
+            f"Accuracy on the held-out rows that chose the epochs: {trained.held_out_accuracy:.4f}"
+        )
     name = next(name for name in ("test", "validation", "train") if name in run.quality)
     return "\n".join([*lines, *_remarks(run, name)])
 
