@@ -21,7 +21,7 @@ def sized(rows, features):
     """Ten classes, and rows that take no memory."""
     dataset = load_dataset(DataSettings(source="digits"))
     x, y = torch.zeros(1).expand(rows, features), torch.zeros(1).expand(rows)
-    dataset.train, dataset.preprocessing.fill = replace(dataset.train, x=x, y=y), x[0]
+    dataset.train, dataset.preprocessing.scaling.center = replace(dataset.train, x=x, y=y), x[0]
     return dataset
 
 

@@ -43,7 +43,11 @@ def test_the_trace_of_a_default_run_has_its_updates(cli):
     lines = pd.read_csv("run/updates.csv")
     updates = lines.filter(like="update").any(axis=1).groupby(lines.epoch).sum()
     assert updates.tolist() == pd.read_csv("run/epochs.csv").mistakes.tolist()
-    assert len(lines) == 2 * json.loads(Path("run/metrics.json").read_text())["rows"]["train"]
+    visited = lines.groupby("epoch").row.agg(set)
+    trained = json.loads(Path("run/metrics.json").read_text())["rows"]["train"]
+    assert (
+        visited[1] == visited[2] and trained / 2 < len(visited[1]) < trained
+    )  # Some are held out.
     assert "trace needs" in cli("train --config mlp --trace true", status=1)
 
 

@@ -34,20 +34,18 @@ devices: [cpu]
 contenders:
   - {name: "=rule <script>", max_epochs: 5}
   - {name: means, model: {kind: class_means}}
-  - {name: broken, model: {kind: sigmoid, keep: average}}
+  - {name: broken, model: {kind: sigmoid, margin: 1}}
   - name: searched
     model: {kind: sigmoid, weight_decay: 0.01}
     max_epochs: 3
-    lr_grid: [150, 0.1, 1e30]
+    lr_grid: [200, 0.1, 1e30]
 """
 
 
 def test_compare_repeats_itself_and_outlives_a_failure(cli):
     birds(200).to_csv("birds.csv", index=False)
     Path("mine.yaml").write_text(CONFIG)
-    assert "broken failed on cpu: keep='average'" in cli(
-        "compare --config mine.yaml --output report"
-    )
+    assert "broken failed on cpu: model.margin" in cli("compare --config mine.yaml --output report")
     rows = json.loads(Path("report/results.json").read_text())["rows"]
     assert [row["error"] is None for row in rows] == [True, True, False, True]
     assert rows[3]["lr"] == "0.1" and rows[3]["search_seconds"] > rows[3]["seconds"]

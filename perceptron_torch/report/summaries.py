@@ -38,7 +38,9 @@ def of_run(run: RecordedRun, is_lesson: bool = False) -> str:
     """A lesson gets only the count of training rows that are right."""
     trained = run.trained
     reason = _STOPS.get(trained.stop_reason, "needs no more")
-    if trained.stop_reason == EPOCH_LIMIT and "mistakes" in trained.history[-1]:
+    # A rule that held-out rows stop is not meant to converge.
+    is_exact_rule = "mistakes" in trained.history[-1] and trained.held_out_accuracy is None
+    if trained.stop_reason == EPOCH_LIMIT and is_exact_rule:
         updates = trained.history[-1]["mistakes"]
         reason += f", and did not converge: the last one made {updates:,} updates"
     lines = [

@@ -146,6 +146,11 @@ class TrialPlan:
         return ((part, seeds[0], fold) for fold, part in enumerate(source.folds(folds, seeds[0])))
 
 
+def _merit(quality: Quality) -> tuple[float, float]:
+    """On a few rows, rates often tie; the log loss then decides."""
+    return quality.micro_average_precision or quality.accuracy, -(quality.log_loss or 0)
+
+
 def _run_trial(trial: Trial, contender: Contender, dataset: Dataset, is_first: bool) -> None:
     accelerator, _, index = trial.device.partition(":")
     options = {"accelerator": accelerator, "devices": [int(index)] if index else 1}
@@ -169,9 +174,7 @@ def _run_trial(trial: Trial, contender: Contender, dataset: Dataset, is_first: b
         raise ValueError(failure)
     judged_on = dataset.validation if len(dataset.validation) else dataset.train
     judged = [(candidate.judge(judged_on)[0], candidate) for candidate in candidates]
-    validated, best = max(
-        judged, key=lambda pair: pair[0].micro_average_precision or pair[0].accuracy
-    )
+    validated, best = max(judged, key=lambda pair: _merit(pair[0]))
     if len(dataset.validation):
         best.history[-1].setdefault("validation_accuracy", validated.accuracy)
 
