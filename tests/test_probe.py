@@ -4,8 +4,13 @@ import pickle
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from hosts import Host, host_batches
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from lightning_setup import trainer
 from problems import assert_same_bits
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_model_state_dict
 
 from perceptron_torch import Probe
 
@@ -68,6 +73,57 @@ def test_all_state_travels():
     assert host.double().probe.scores(x).dtype == torch.float64
     with pytest.raises(RuntimeError, match="size mismatch"):
         Probe(24, 5).load_state_dict(host.probe.state_dict())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("count", [10, 1500])
+def test_a_sharded_checkpoint_fills_a_new_probe(tmp_path, count):
+    x, y = activations()
+    host, new = (nn.ModuleDict({"layer": nn.Linear(1, 1), "probe": Probe(24, 6)}) for _ in range(2))
+    streamed(x[:count], y[:count], host.probe)
+    dcp.save(get_model_state_dict(host), checkpoint_id=tmp_path)
+    dcp.load(state := get_model_state_dict(new), checkpoint_id=tmp_path)
+    new.load_state_dict(state)
+    assert_same_bits(*(streamed(x, y, each.probe).predict_proba(x) for each in (host, new)))
+    assert not any(value.dtype == torch.float64 for value in state.values())  # MPS has none.
+    with pytest.raises(RuntimeError, match="Missing key"):
+        new.load_state_dict({k: v for k, v in state.items() if k.startswith("layer")})
+
+
+def test_a_probe_that_was_built_on_the_meta_device():
+    """As Hugging Face's `from_pretrained` builds it, and then fills it or leaves it."""
+    x, y = activations()
+    with torch.device("meta"):
+        filled, left = Probe(24, 6), Probe(24, 6)
+        assert list(left.state_dict()) == ["_extra_state"]
+    filled.set_extra_state(streamed(x, y).state_dict()["_extra_state"])
+    assert_same_bits(filled.scores(x), streamed(x, y, left).scores(x))
+
+
+class Averaged(Host):
+    def __init__(self):
+        super().__init__()
+        self.probe = Probe(16, 8)
+
+    def training_step(self, batch):
+        self.probe.update(self.body(batch[0]), batch[1])
+        return super().training_step(batch)
+
+
+@pytest.mark.filterwarnings("ignore:::lightning")
+def test_a_checkpoint_of_averaged_weights_has_the_probe(tmp_path):
+    def fit(epochs, checkpoint=None):
+        host, fitter = Averaged(), trainer(epochs, callbacks=[EMAWeightAveraging(decay=0.9)])
+        snapshot = copy.deepcopy(host)
+        fitter.fit(host, host_batches(), ckpt_path=checkpoint)
+        fitter.save_checkpoint(path := tmp_path / f"{epochs}.ckpt")
+        restored = Averaged.load_from_checkpoint(path)
+        assert_same_bits(restored.probe.state_dict(), host.probe.state_dict())
+        assert restored.probe.rows_seen == 400 * epochs
+        assert_same_bits(snapshot.probe.state_dict(), Probe(16, 8).state_dict())
+        return path
+
+    fit(2, fit(1))
 
 
 def test_bad_input_changes_nothing():

@@ -89,6 +89,18 @@ def test_two_callbacks_on_one_layer_keep_their_figures_apart():
             fit_host(callbacks(name, name))
 
 
+@pytest.mark.parametrize("count", [2, 3])
+def test_several_labels_a_row(count):
+    def bits(batch):
+        return (batch[1][:, None] >> torch.arange(count) & 1).float()
+
+    callback, restored = (ProbeCallback("body", count, labels=bits) for _ in range(2))
+    _, logged = fit_host([callback])
+    assert min(logged[f"probe/body/{n}"] for n in ("train_accuracy", "val_micro_f1")) > 0.7
+    restored.load_state_dict(callback.state_dict())
+    assert restored.probes["body"].predict(torch.ones(5, 16)).shape == (5, count)
+
+
 class TwoViews(Host):
     def training_step(self, batch):
         x, y = batch

@@ -23,7 +23,8 @@ def in_batches(*columns):
 
 def study(x=X, y=Y, *more, model=PLAIN, **options):
     batches = in_batches(x, y, *more)
-    return probe_layers(model, "*", batches[:6], batches[6:], progress=False, **options)
+    loaders = {"train_loader": batches[:6], "test_loader": batches[6:]}
+    return probe_layers(model, "*", **loaders, progress=False, **options)
 
 
 def test_the_figures_are_those_of_the_estimator():
@@ -38,6 +39,13 @@ def test_the_figures_are_those_of_the_estimator():
     for end in record["low"], record["high"]:  # Wilson's ends are 1.96 of their own errors away.
         assert abs(end - accuracy) == pytest.approx(1.96 * (end * (1 - end) / 300) ** 0.5, rel=1e-3)
     assert record["low"] < accuracy < record["high"]
+    probe = found.probes["0"]
+    torch.testing.assert_close(
+        X @ probe.weight[0] + probe.bias,
+        torch.tensor(fitted.decision_function(X)),
+        rtol=1e-3,
+        atol=0.01,
+    )
 
 
 def test_label_sets_test_loaders_and_controls_share_one_pass():
@@ -57,6 +65,9 @@ def test_label_sets_test_loaders_and_controls_share_one_pass():
     assert table.accuracy["0", "first", "same"] > 0.9 and table.rows["0", "first", "same"] == 240
     assert table.accuracy["0", "class", "moved"] < 0.5
     assert (table.control_accuracy < table.baseline + 0.08).all()
+    assert (
+        found.probes["0"] is found.probes["0", "class"] and found.probes["0", "first"].classes == 2
+    )
     named = study(X, Y, partial, labels=labels, control="first")
     (record,) = named.records
     assert record["control_accuracy"] == table.accuracy["0", "first", "same"]
@@ -107,11 +118,29 @@ def test_a_compiled_model_that_has_run():
     assert study(model=model)["0"] == study()["0"]
 
 
-def test_classes_that_training_lacks_count_as_wrong():
-    y = 2 * Y
+@pytest.mark.parametrize("known", [2, 3])
+def test_classes_that_training_lacks_count_as_wrong(known):
+    y = 2 * Y.clamp(max=known - 1)
     y[-30:], y[-60:-30] = 7, 1
-    (record,) = study(X, y).records
+    found = study(X, y)
+    (record,), probe = found.records, found.probes["0"]
     assert 0.72 < record["accuracy"] <= 0.8 and 1 < record["log_loss"] < 20
+    assert record["accuracy"] == pytest.approx((probe.predict(X) == y)[600:].float().mean())
+    expected = PerceptronClassifier().fit(X[:600], y[:600]).predict_proba(X)
+    assert np.allclose(probe.predict_proba(X)[:, : 2 * known : 2], expected, atol=1e-4)
+    probe.update(X, y)
+    assert (probe.predict(X) == y).float().mean() > 0.8
+
+
+@pytest.mark.parametrize(("count", "classes"), [(2, None), (4, None), (3, 3)])
+def test_several_labels_a_row_even_beside_as_many_tokens(count, classes):
+    y = (X[:, :count] > 5.5).long()
+    found = study(X[:, None].expand(-1, 3, -1), y, classes=classes) if classes else study(X, y)
+    (record,) = found.records
+    assert record["micro_f1"] > 0.9 and record["rows"] == 300
+    assert record["accuracy"] == pytest.approx(
+        (found.probes["0"].predict(X) == y)[600:].float().mean()
+    )
 
 
 @pytest.fixture

@@ -72,14 +72,19 @@ class ProbeCallback(Callback):
 
     def state_dict(self) -> dict[str, Any]:
         return {
-            layer: {"in_features": probe.in_features, "state": probe.state_dict()}
+            layer: {
+                "in_features": probe.in_features,
+                "multi_label": probe.is_multi_label,
+                "state": probe.state_dict(),
+            }
             for layer, probe in self.probes.items()
         }
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        probes = {layer: self._new_probe(each["in_features"]) for layer, each in state_dict.items()}
-        for layer, probe in probes.items():
-            probe.load_state_dict(state_dict[layer]["state"])
+        probes = {}
+        for layer, saved in state_dict.items():
+            probes[layer] = self._new_probe(saved["in_features"], saved.get("multi_label", False))
+            probes[layer].load_state_dict(saved["state"])
         self.probes = probes
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -163,23 +168,32 @@ class ProbeCallback(Callback):
 
     on_test_epoch_end = on_validation_epoch_end
 
-    def _new_probe(self, in_features: int) -> Probe:
-        return Probe(in_features, self.classes, memory=self.memory, across_ranks=True)
+    def _new_probe(self, in_features: int, multi_label: bool = False) -> Probe:
+        return Probe(
+            in_features,
+            self.classes,
+            memory=self.memory,
+            across_ranks=True,
+            multi_label=multi_label,
+        )
 
     def _learn(self, layer: str, features: Tensor, targets: Tensor) -> None:
         if layer not in self.probes:
-            self.probes[layer] = self._new_probe(features.shape[1])
+            self.probes[layer] = self._new_probe(features.shape[1], targets.dim() == 2)
         probe = self.probes[layer].to(features.device)
-        predicted = probe.predict(features)
+        scores = probe.scores(features)
         probe.update(features, targets)
+        predicted = scores > 0 if probe.is_multi_label else scores.argmax(dim=1)
         recent = self._recent.setdefault(layer, deque(maxlen=_RECENT_BATCHES))
         recent.append(torch.stack([predicted.flatten().long(), targets.flatten().long()]))
 
     def _judge(self, loader: int) -> None:
         tallies = self._tallies[loader]
-        for layer in self.probes:  # Every rank needs the same tallies.
+        for layer, probe in self.probes.items():  # Every rank needs the same tallies.
             if layer not in tallies:
-                tallies[layer] = Tally(self.classes, is_brief=True, across_ranks=True)
+                tallies[layer] = Tally(
+                    self.classes, probe.is_multi_label, is_brief=True, across_ranks=True
+                )
         with self._sparing_the_host():
             for layer, features, targets in self._taps.rows(has_views=True):
                 if layer in self.probes and len(features):

@@ -4,7 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from functools import cache, cached_property
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from perceptron_torch.estimator import PerceptronClassifier
-from perceptron_torch.inputs.rows import as_rows
 from perceptron_torch.learning.settings import require_count
 from perceptron_torch.metrics import Tally
 from perceptron_torch.output import text
@@ -37,12 +36,8 @@ class LayerAccuracies(dict[str, float]):
     """
 
     def __init__(self) -> None:
-        self._estimators: dict[str | tuple[str, str], PerceptronClassifier] = {}
+        self.probes: dict[str | tuple[str, str], Probe] = {}
         self.records: list[dict[str, Any]] = []
-
-    @cached_property
-    def probes(self) -> dict[str | tuple[str, str], Probe]:
-        return {key: Probe.from_estimator(fit) for key, fit in self._estimators.items()}  # type: ignore
 
 
 def probe_layers(
@@ -101,9 +96,9 @@ def probe_layers(
         fit = cache(study.probe)  # A named control serves all the label sets.
         for layer, name in tqdm([*product(taps.layers, studied)], "probes", disable=not progress):
             probe, figures = fit(layer, name)
-            result._estimators.setdefault(layer, probe)
+            result.probes.setdefault(layer, probe)
             if isinstance(labels, Mapping):
-                result._estimators[layer, name] = probe
+                result.probes[layer, name] = probe
             for test in tests:
                 record = {"layer": layer, "labels": name, "test": test, **figures[test]}
                 if control:
@@ -145,16 +140,15 @@ class _Study:
 
     def probe(
         self, layer: str, name: str, shuffled: bool = False
-    ) -> tuple[Any, dict[str, dict[str, Any]]]:
+    ) -> tuple[Probe, dict[str, dict[str, Any]]]:
         """The fitted probe, and its figures for each test loader."""
         y = {split: self._labels(split, layer, name, shuffled) for split in (_TRAIN, *self.tests)}
         is_multi_label = y[_TRAIN].dim() == 2
         classes = y[_TRAIN].shape[1] if is_multi_label else self.taps.classes
         classes = classes or 1 + max(int(labels.max()) for labels in y.values())
-        probe = _fitted(self._features(_TRAIN, layer, name), y[_TRAIN])
+        probe = _fitted(self._features(_TRAIN, layer, name), y[_TRAIN], classes)
         return probe, {
-            test: _figures(probe, classes, self._features(test, layer, name), y[test])
-            for test in self.tests
+            test: _figures(probe, self._features(test, layer, name), y[test]) for test in self.tests
         }
 
     def _features(self, split: str | None, layer: str, name: str) -> np.ndarray:
@@ -170,21 +164,19 @@ class _Study:
         return y
 
 
-def _fitted(x: np.ndarray, y: Tensor) -> Any:
+def _fitted(x: np.ndarray, y: Tensor, classes: int) -> Probe:
     present, weights = is_labelled(y), None
     if not present.all():  # A weight of 0 leaves a row out without copying the others.
         y, weights = y.where(present, y.max()), present.numpy()
     # That a layer says nothing is a finding, which the records show beside the baseline.
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return PerceptronClassifier().fit(x, y.numpy(), weights)
+        return Probe.from_estimator(PerceptronClassifier().fit(x, y.numpy(), weights), classes)
 
 
-def _figures(probe: Any, classes: int, x: np.ndarray, y: Tensor) -> dict[str, Any]:
-    tally, places = Tally(classes, is_multi_label=y.dim() == 2), is_labelled(y).nonzero()[:, 0]
+def _figures(probe: Probe, x: np.ndarray, y: Tensor) -> dict[str, Any]:
+    tally, places = Tally(probe.classes, probe.is_multi_label), is_labelled(y).nonzero()[:, 0]
     for part in places.split(_SCORED_AT_ONCE):
-        scores = torch.full((len(part), classes), -36.0, dtype=torch.float64)
-        scores[:, probe.classes_] = as_rows(probe.predict_log_proba(x[part.numpy()]))
-        tally.update(scores, y[part], temperature=1)
+        tally.update(probe.scores(torch.from_numpy(x[part.numpy()])), y[part], probe.temperature)
     figures = {
         name: value for name, value in tally.compute().figures().items() if value is not None
     }

@@ -1,9 +1,13 @@
 """The rule's learner as a module that learns from features as they pass by."""
 
+import copy
 import math
+import weakref
 from collections.abc import Callable
 from typing import Any, Literal, Self
 
+import numpy as np
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -20,13 +24,15 @@ from perceptron_torch.learning.settings import RuleSettings, require_count
 
 _STATISTICS_SHARE = 1 / 8  # Of the memory. Features that are being learned shift quickly.
 _AUTOMATIC_SHARE, _LEAST_MEMORY = 0.2, 1024
+_UNSEEN_LOG_ODDS = -20.0  # Of a class that an estimator had no rows of.
+_ORIGINALS: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()  # By their copies.
 
 
 class Probe(nn.Module):
     """A linear classifier that learns from each batch of features, with nothing to tune.
 
     It has no parameters and no buffers, so your optimizer, gradients and DDP wrapper never see
-    it. Its state is in `state_dict()` all the same, and follows `.to()`.
+    it. Its state is one entry of `state_dict()` all the same, and follows `.to()`.
 
     Args:
         in_features: the length of a row of features.
@@ -40,7 +46,7 @@ class Probe(nn.Module):
 
     >>> features, labels = torch.tensor([[0.0, 5.0], [1.0, 5.0]]), torch.tensor([0, 1])
     >>> probe = Probe(in_features=2, classes=2)
-    >>> _ = probe.update(features, labels)
+    >>> _ = probe.update(features.repeat(50, 1), labels.repeat(50))
     >>> probe.predict(features)
     tensor([0, 1])
     """
@@ -72,21 +78,31 @@ class Probe(nn.Module):
         self._start(torch.empty(0, device=device, dtype=dtype))
 
     @classmethod
-    def from_estimator(cls, estimator: Any) -> Self:
+    def from_estimator(cls, estimator: Any, classes: int | None = None) -> Self:
         """A probe that goes on from a `PerceptronClassifier` fitted with its default settings.
 
-        Its class indices are places in the estimator's `classes_`.
+        Its class indices are places in the estimator's `classes_`. With `classes`, the estimator's
+        labels are themselves indices below that number, and the others are never predicted.
         """
         weight, bias = map(torch.from_numpy, (estimator.coef_, estimator.intercept_))
-        classes = len(estimator.classes_)
+        state, places = dict(estimator._state), estimator.classes_.tolist()
+        if classes and classes > len(places):
+            units = torch.cat([weight, bias[:, None]], dim=1)
+            units = units if len(units) > 1 else torch.cat([-units, units]) / 2
+            padded = units.mean(dim=0).repeat(classes, 1)  # A mean score is never the highest.
+            padded[:, -1] += _UNSEEN_LOG_ODDS * estimator.temperature_
+            padded[places] = units
+            weight, bias, shares = padded[:, :-1], padded[:, -1], weight.new_zeros(2, classes + 1)
+            shares[:, [*places, classes]] = state["profile.weight_moments"]
+            state["profile.weight_moments"] = shares
+        classes = classes or len(places)
         probe = cls(weight.shape[1], classes, multi_label=len(weight) > 1, dtype=weight.dtype)
         learner = probe._learner
-        learner.load_state_dict(estimator._state)
+        learner.load_state_dict(state | learner.method.state_dict())
         assert learner.profile.standardizer is not None
         own = learner.profile.standardizer.from_raw([weight, bias])
-        learner.method.start_from(own, estimator._state["weights.seen"])
+        learner.method.start_from(own, state["weights.seen"])
         learner.evidence, learner.stored_factor = None, size_of(own) / estimator.temperature_
-        probe._kept = [weight.clone(), bias.clone()]
         return probe
 
     @property
@@ -101,6 +117,15 @@ class Probe(nn.Module):
     @property
     def rows_seen(self) -> int:
         return self._learner.rows_learned
+
+    @property
+    def is_multi_label(self) -> bool:
+        return self._learner.profile.is_multi_label or self._units == 2
+
+    @property
+    def temperature(self) -> float:
+        """What the scores are divided by to give probabilities."""
+        return self._learner.temperature(self._learner.method.kept())
 
     def update(self, features: Tensor, targets: Tensor, sample_weight: Tensor | None = None) -> int:
         """Learn from `features` (..., in_features) and `targets` (...).
@@ -155,16 +180,12 @@ class Probe(nn.Module):
     def predict(self, features: Tensor) -> Tensor:
         """(..., in_features) to class indices (...), or with several labels to 0/1 for each."""
         scores = self.scores(features)
-        return (
-            (scores > 0).long() if self._learner.profile.is_multi_label else scores.argmax(dim=-1)
-        )
+        return (scores > 0).long() if self.is_multi_label else scores.argmax(dim=-1)
 
     def predict_proba(self, features: Tensor) -> Tensor:
         """(..., classes), calibrated on recent rows as they were scored before being learned."""
-        learner = self._learner
-        temperature = learner.temperature(learner.method.kept())
         return functional.probabilities(
-            self.scores(features), temperature, learner.profile.is_multi_label
+            self.scores(features), self.temperature, self.is_multi_label
         )
 
     def reset(self) -> None:
@@ -175,9 +196,10 @@ class Probe(nn.Module):
         return f"in_features={self.in_features}, classes={self.classes}, memory={self.memory!r}"
 
     def _start(self, like: Tensor) -> None:
-        with torch.inference_mode(False):
-            self._learner = self._new_learner(like)
-        self._kept = None
+        # A host that is built on the meta device is filled in by tools that know nothing of probes.
+        like = torch.empty(0, dtype=like.dtype, device="cpu") if like.is_meta else like
+        with torch.inference_mode(False), torch.device("cpu"):
+            self._learner, self._kept = self._new_learner(like), None
 
     def _new_learner(self, like: Tensor) -> Learner:
         return Learner.for_rule((self._units, self.in_features), True, like, RuleSettings())
@@ -193,10 +215,9 @@ class Probe(nn.Module):
         """Every rank's rows, in the order of the ranks. Skipped rows pad the shorter batches."""
         like = self._learner.profile.like
         like = like.to(mixing.collective_device(like.device))
+        width = targets.shape[-1] if targets.dim() == features.dim() else 1
         features = features.detach().to_dense().reshape(-1, features.shape[-1])
-        targets = (
-            targets.reshape(len(features), -1) if len(features) else targets.flatten()[:, None]
-        )
+        targets = targets.reshape(len(features), width)
         longest = torch.tensor(len(features), device=like.device)
         dist.all_reduce(longest, dist.ReduceOp.MAX)
 
@@ -213,54 +234,62 @@ class Probe(nn.Module):
             None if weights is None else gathered(weights.to(like).flatten(), 0),
         )
 
-    # torch gives subclasses these three methods for state that is not in parameters or buffers.
+    # The rest is for state that is not in parameters or buffers.
+
+    def get_extra_state(self) -> Tensor:
+        """Bytes of a fixed length, since some loaders fill only what a new module already has."""
+        with torch.device("cpu"):
+            content = safetensors.torch.save(self._tensors())
+        return torch.frombuffer(bytearray(content), dtype=torch.uint8)
+
+    def set_extra_state(self, state: Tensor) -> None:
+        self._load(safetensors.torch.load(state.to("cpu", torch.uint8).numpy().tobytes()))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        _ORIGINALS[twin] = weakref.ref(self)
+        return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """It follows the host to another device or to float64, but never below float32."""
         before = self._learner.profile.like
         after = fn(before)
-        if before.is_meta:
-            self._start(after)
-        else:
+        if after is not before and not after.is_meta:
             self._learner.to(after.device, after.dtype)
-        self._kept = None
+            self._kept = None
         return self
 
     def _save_to_state_dict(
         self, destination: dict[str, Any], prefix: str, keep_vars: bool
     ) -> None:
-        destination.update({prefix + name: tensor for name, tensor in self._tensors().items()})
+        # torch's `AveragedModel`, which has this key, renews only parameters and buffers in its
+        # copy of the host. A probe is an average already, so the original stands in for the copy.
+        original = (
+            _ORIGINALS[self]() if self in _ORIGINALS and "n_averaged" in destination else None
+        )
+        source = original if original and original.rows_seen > self.rows_seen else self
+        nn.Module._save_to_state_dict(source, destination, prefix, keep_vars)
 
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: Any,
-        strict: bool,
-        missing_keys: list[str],
-        unexpected_keys: list[str],
-        error_msgs: list[str],
-    ) -> None:
-        state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        own = self._tensors()
-        saved_shape = state.get("weights.weight", own["weights.weight"]).shape
-        if saved_shape != own["weights.weight"].shape:
-            error_msgs.append(
-                f"size mismatch for {prefix}weights.weight: the state has "
-                f"{tuple(saved_shape)}, and this probe {tuple(own['weights.weight'].shape)}"
-            )
-            return
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+        own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        if "weights.weight" in own:  # Earlier formats have a key for each tensor.
+            self._load(own)
+        else:
+            super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _load(self, tensors: dict[str, Tensor]) -> None:
+        saved, own = tuple(tensors["weights.weight"].shape), (self._units, self.in_features)
+        if saved != own:
+            raise RuntimeError(f"size mismatch: the state's probe is {saved}, and this one {own}")
         with torch.inference_mode(False):
             learner = self._new_learner(self._learner.profile.like)
-            if not earlier_formats.update_probe_state(state, learner):
-                if missing := own.keys() - state.keys():
-                    missing_keys.extend(prefix + name for name in sorted(missing))
-                    return
-                learner.load_state_dict(_unpadded(state))
+            if not earlier_formats.update_probe_state(tensors, learner):
+                learner.load_state_dict(_unpadded(tensors))
         self._learner, self._kept = learner, None
 
     def _tensors(self) -> dict[str, Tensor]:
-        """The learner's state under fixed names and in fixed shapes, as torch's tools expect."""
+        """The learner's state under fixed names and in fixed shapes."""
         learner, like = self._learner, self._learner.profile.like
         state, most = learner.state_dict(), rows_to_keep(self._units)
         state["evidence.rows"] = len(state.get("evidence.scores", ()))
@@ -277,12 +306,9 @@ class Probe(nn.Module):
             if name in state:
                 padded[: len(state[name])] = state[name].to_dense()
             state[name] = padded
-        return {
-            name: torch.as_tensor(value, dtype=like.dtype if isinstance(value, float) else None)
-            .to(like.device)
-            .contiguous()
-            for name, value in state.items()
-        }
+        # NumPy keeps a Python float's precision.
+        values = {k: v if isinstance(v, Tensor) else np.array(v) for k, v in state.items()}
+        return {name: torch.as_tensor(value).cpu().contiguous() for name, value in values.items()}
 
 
 def _unpadded(tensors: dict[str, Tensor]) -> dict[str, Any]:
