@@ -184,7 +184,7 @@ def test_the_probe_follows_its_host():
         for features, targets in zip(x.to(DEVICE).split(100), y.to(DEVICE).split(100), strict=True):
             probe.update(features, targets)
         probabilities = probe.predict_proba(x.to(DEVICE))
-    assert probabilities.device == probe.state_dict()["weights.weight"].device == DEVICE
+    assert probabilities.device == probe.weight.device == DEVICE
     assert max(recording.to_host) <= 100
     assert probabilities.argmax(1).tolist() == probe.cpu().predict(x).tolist() == y.tolist()
 

@@ -271,7 +271,7 @@ class Probe(nn.Module):
         source = original if original and original.rows_seen > self.rows_seen else self
         nn.Module._save_to_state_dict(source, destination, prefix, keep_vars)
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:  # type: ignore[override]
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         own = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
         if "weights.weight" in own:  # Earlier formats have a key for each tensor.
             self._load(own)
