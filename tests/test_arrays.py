@@ -71,7 +71,7 @@ def test_svmlight_stays_sparse_and_a_test_file_may_differ_in_width(tmp_path):
 
 
 def test_a_matrix_is_standardised_alike_whether_it_is_dense_or_sparse():
-    x = X * (X > [0, 100, *[240] * 10])
+    x = X * np.greater(X, [0, 100, *[240] * 10])
     np.savez("a.npz", x=x, y=Y)
     dump_svmlight_file(x, Y, "a.svm")
     dense, sparse = read("a.npz").train.x, read("a.svm").train.x

@@ -43,7 +43,7 @@ def predict(options: Namespace) -> None:
     with files.replacing(options.output) if options.output else nullcontext(console) as file:
         for slab in _scored(model, options):
             titles, columns = zip(*_columns(model, slab, options), strict=True)
-            if repeated := [title for title, times in Counter(titles).items() if times > 1]:
+            if repeated := [title for title, times in Counter[str](titles).items() if times > 1]:
                 raise ValueError(f"two output columns would be named {repeated[0]!r}; see --name")
             lines = [] if count else [",".join(map(text.csv_cell, titles))]
             lines += pc.binary_join_element_wise(*columns, ",").to_pylist()

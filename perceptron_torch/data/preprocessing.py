@@ -95,6 +95,7 @@ class Preprocessing:
 
             return rows.as_rows(hstack(blocks, "csr"))
         by_feature = torch.from_numpy(np.vstack(blocks, dtype=dtype))
+        del blocks  # Before the next copy is made.
         return by_feature.T.clone(memory_format=torch.contiguous_format)
 
     def spelled(self, predicted: Tensor) -> list[str]:

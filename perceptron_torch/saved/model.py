@@ -27,7 +27,7 @@ from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.settings import MISSING
 from perceptron_torch.functional import class_indices, probabilities
 from perceptron_torch.inputs import rows
-from perceptron_torch.layers import KINDS, Layer, MultiLayerPerceptron, describe
+from perceptron_torch.layers import KINDS, Layer, describe
 from perceptron_torch.learning.states import under
 from perceptron_torch.output import files
 from perceptron_torch.saved import in_place
@@ -159,13 +159,12 @@ class Model:
             for part, state in parts.items()
             for name, value in state.items()
         }
-        options: dict[str, Any] = {"bias": any(name.endswith("bias") for name in tensors)}
-        if isinstance(self.layer, MultiLayerPerceptron):
-            options.update(hidden_sizes=self.layer.hidden_sizes, activation=self.layer.activation)
+        layer = describe(self.layer)
+        del layer["in_features"], layer["out_features"]  # The preprocessing tells them.
         description = {
             "format_version": FORMAT_VERSION,
-            "kind": self.kind,
-            "layer": options,
+            "kind": layer.pop("kind"),
+            "layer": layer,
             "temperature": None if self.temperature is None else float(self.temperature),
             "preprocessing": self.preprocessing.describe(),
         }

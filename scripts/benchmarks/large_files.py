@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -52,7 +53,7 @@ def _predicting(bench: Bench) -> Rows:
         )
         model.save(saved)
         line = ["predict", "--model", saved, "--data", path, "--output", f"{folder}/out.csv"]
-        ways = {
+        ways: dict[str, Callable[[], object]] = {
             "`load(...).predict`": lambda: load(saved).predict(path),
             "the command, with its scores written": partial(main, line),
         }

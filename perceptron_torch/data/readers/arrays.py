@@ -105,7 +105,7 @@ def _named_arrays(path: Path) -> dict[str, Any]:
     try:
         if path.suffix.lower() == ".safetensors":
             return load_file(path)
-        with np.lib.npyio.NpzFile(path) as stored:
+        with np.load(path) as stored:
             return dict(stored)
     except (SafetensorError, ValueError, MemoryError) as error:
         raise ValueError(f"{path} is not a readable {path.suffix} file: {error}") from None
