@@ -31,12 +31,13 @@ def serves(layer: Layer, about: Preprocessing, x: Tensor) -> bool:
 
 def scores(layer: Layer, about: Preprocessing, matrix: Matrix) -> Iterator[Tensor]:
     """A slab of rows at a time."""
-    weight, *bias = (parameter.detach() for parameter in layer.parameters())
-    is_wide = matrix.x.element_size() == 8 or _largest_offset(about) > _MOST_FOR_FLOAT32
-    dtype = torch.float64 if is_wide else weight.dtype
-    standardizer = Standardizer(about.scaling.center, 1 / about.scaling.scale)
-    folded = standardizer.to_raw([weight, *(bias or [weight.new_zeros(len(weight))])])
-    parameters = [tensor.to(dtype) for tensor in folded]
+    parameters, scaling = [tensor.detach() for tensor in layer.parameters()], about.scaling
+    weight = parameters[0]
+    if scaling.center.any() or (scaling.scale != 1).any():
+        is_wide = matrix.x.element_size() == 8 or _largest_offset(about) > _MOST_FOR_FLOAT32
+        bias = parameters[1:] or [weight.new_zeros(len(weight))]
+        folded = Standardizer(scaling.center, 1 / scaling.scale).to_raw([weight, *bias])
+        parameters = [tensor.to(torch.float64 if is_wide else weight.dtype) for tensor in folded]
     if matrix.x.is_sparse_csr:
         rows.require_valid_sparse(matrix.x)
     for part in rows.slabs(len(matrix), 8 * len(weight)):
