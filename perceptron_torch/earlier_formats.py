@@ -6,6 +6,7 @@ which the formulas here worked out its scaling and its temperature.
 
 import json
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.kernels import Weights
+from perceptron_torch.learning import rule
 from perceptron_torch.learning.learner import Learner, size_of
 from perceptron_torch.learning.rule import LONGEST_ROW, RuleMethod
 from perceptron_torch.learning.scaling import CLIP
@@ -28,7 +30,12 @@ _VERSION_1_SETTINGS = {
 
 
 class Pickled:
-    """Takes the place of version 2's `Calibration` and `Evidence` in a pickled estimator."""
+    """Takes the place of version 2's classes in a pickled estimator or probe."""
+
+
+Lengths = Statistics = vars(rule)["RuleLearner"] = Pickled
+for _name in "margins", "statistics":
+    sys.modules[f"perceptron_torch.learning.{_name}"] = sys.modules[__name__]
 
 
 def update_estimator(estimator: Any) -> None:
@@ -60,10 +67,29 @@ def update_estimator(estimator: Any) -> None:
         own["_checksum"] = checksum(fitted)
 
 
+def update_probe(probe: Any) -> None:
+    """For one that has just been unpickled."""
+    if not isinstance(old := probe._learner, Pickled):
+        return
+    own, profile = vars(old), vars(vars(old)["profile"])
+    state = own | prefixed("weights", vars(own["weights"])) | prefixed("profile", profile)
+    for name in "unseen", "seen", "profile.lengths", "profile.statistics":
+        values = vars(state[name]) if state[name] else {}
+        is_evidence = name.endswith("seen")
+        state |= prefixed(
+            name, {k: v for k, v in values.items() if isinstance(v, Tensor) or not is_evidence}
+        )
+    probe._units, probe._kept = profile["units"], None
+    probe._learner = probe._new_learner(profile["like"])
+    current_state({k: v for k, v in state.items() if v is not None}, Training(probe._learner))
+
+
 def update_probe_state(state: dict[str, Tensor], learner: Learner) -> bool:
     """If the state is of version 2, load it into a new learner. Returns whether it was."""
     if "profile.measured" in state:
         old = {name: value if value.dim() else value.item() for name, value in state.items()}
+        if old["rows_learned"] and "profile.statistics.mean" not in old:
+            raise RuntimeError("the probe's state lacks the statistics that its weights need")
         current_state(old, Training(learner))
     return "profile.measured" in state
 

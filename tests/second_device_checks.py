@@ -178,14 +178,14 @@ def test_mostly_zeros_and_a_stream_on_the_device():
 def test_the_probe_follows_its_host():
     x, y = blobs()
     probe = Probe(200, 3, memory=200)
-    probe.update(x[:100], y[:100])
+    probe.update(x, y)  # A stream's first rows are kept on the host.
     probe.to(DEVICE)
     with recorded() as recording:
         for features, targets in zip(x.to(DEVICE).split(100), y.to(DEVICE).split(100), strict=True):
             probe.update(features, targets)
         probabilities = probe.predict_proba(x.to(DEVICE))
     assert probabilities.device == probe.weight.device == DEVICE
-    assert max(recording.to_host) <= 100
+    assert max(recording.to_host) <= 6 * 200  # The features' sums, and never the rows.
     assert probabilities.argmax(1).tolist() == probe.cpu().predict(x).tolist() == y.tolist()
 
 

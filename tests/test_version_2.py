@@ -64,6 +64,20 @@ def test_a_probes_state(name, x):
     assert probe.rows_seen == 201 and (probe.predict(x) == before).float().mean() > 0.95
 
 
+def test_a_pickled_probe():
+    probe = pickle.loads((FOLDER / "probe.pickle").read_bytes())
+    assert_expected(probe.predict_proba(RAW[:20]), "probe")
+    probe.update(RAW[:1], Y[:1])
+    Probe(7, 3).load_state_dict(probe.state_dict())
+    assert probe.rows_seen == 201
+
+
+def test_a_probes_state_without_its_statistics_is_refused():
+    state = {k: v for k, v in torch.load(FOLDER / "probe.pt").items() if "statistics" not in k}
+    with pytest.raises(RuntimeError, match="lacks the statistics"):
+        Probe(7, 3).load_state_dict(state)
+
+
 def test_an_optimizers_state():
     saved, layer = torch.load(FOLDER / "optimizer.pt"), Perceptron(7, 3)
     rule = PerceptronRule(layer.parameters())

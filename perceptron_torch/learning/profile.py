@@ -174,8 +174,8 @@ class Profile:
             parts: list[Part | Batch] = [*map(Part, self.first_rows), batch]
             moments = scaling.measure(lambda: parts)
             goes_on = self.rows + len(batch) < self.first_rows_kept
-            taken = [*self.first_rows, batch.gathered().x.to(self.like.dtype)] if goes_on else []
-            self.first_rows = [rows.concatenated(taken).cpu()] if goes_on else []
+            taken = [batch.gathered().x.to(self.like.dtype).cpu()] if goes_on else []
+            self.first_rows = [rows.concatenated(self.first_rows + taken)] if goes_on else []
         else:
             spread = earlier.spread
             center = np.where(earlier.is_mostly_zero, 0, earlier.mean)

@@ -19,7 +19,9 @@ from perceptron_torch.output import text
 from perceptron_torch.probe.streaming import Probe
 from perceptron_torch.probe.taps import Labels, Pool, Rows, Taps, evaluating
 
-_RECENT_BATCHES = 50  # The training accuracy is that of these.
+# Scoring a batch costs about as much as learning it, so a long run scores only one in a few.
+_SCORED_ROWS, _SCORED_EVERY = 10_000, 5
+_RECENT_BATCHES = 20  # The training accuracy is that of the latest scored batches.
 _LOGGED = "accuracy", "top5_accuracy", "micro_f1"
 
 
@@ -116,7 +118,7 @@ class ProbeCallback(Callback):
     on_validation_batch_start = on_test_batch_start = on_train_batch_start
 
     def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *_: Any, **__: Any
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         found: dict[str, Rows] = {}
         with self._sparing_the_host():
@@ -125,7 +127,7 @@ class ProbeCallback(Callback):
             # The ranks learn together, so a layer that did not run on one is skipped on all.
             if trainer.strategy.reduce_boolean_decision(layer in found):
                 with self._sparing_the_host():
-                    self._learn(layer, found[layer].features, found[layer].targets["labels"])
+                    self._learn(found[layer], batch_idx)
         every = trainer.log_every_n_steps  # type: ignore[attr-defined]
         if every and trainer.global_step % every == 0:
             self._log_training(pl_module)
@@ -177,15 +179,15 @@ class ProbeCallback(Callback):
             multi_label=multi_label,
         )
 
-    def _learn(self, layer: str, features: Tensor, targets: Tensor) -> None:
+    def _learn(self, rows: Rows, batch_idx: int) -> None:
+        layer, features, targets = rows.layer, rows.features, rows.targets["labels"]
         if layer not in self.probes:
             self.probes[layer] = self._new_probe(features.shape[1], targets.dim() == 2)
         probe = self.probes[layer].to(features.device)
-        scores = probe.scores(features)
+        if probe.rows_seen < _SCORED_ROWS or batch_idx % _SCORED_EVERY == 0:
+            recent = self._recent.setdefault(layer, deque(maxlen=_RECENT_BATCHES))
+            recent.append(torch.stack([probe.predict(features), targets]).flatten(1))
         probe.update(features, targets)
-        predicted = scores > 0 if probe.is_multi_label else scores.argmax(dim=1)
-        recent = self._recent.setdefault(layer, deque(maxlen=_RECENT_BATCHES))
-        recent.append(torch.stack([predicted.flatten().long(), targets.flatten().long()]))
 
     def _judge(self, loader: int) -> None:
         tallies = self._tallies[loader]

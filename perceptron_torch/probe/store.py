@@ -11,6 +11,7 @@ import numpy as np
 from torch import Tensor
 
 _HALF_RANGE = 1e-3, 65504  # Where a batch's largest value must lie for float16 to hold the batch.
+_KEPT_SHARE = 1 / 4  # Of the memory allowed. The rest is for the layer being fitted, and its fit.
 _COPY_BYTES = 1 << 20
 
 
@@ -36,7 +37,7 @@ class FeatureStore:
     def __init__(self, memory_share: float) -> None:
         if not 0 <= memory_share <= 1:
             raise ValueError(f"memory_share must be from 0 to 1, not {memory_share!r}")
-        self._room = memory_share * machine_bytes() / 2  # The other half is for the fit.
+        self._room = memory_share * machine_bytes() * _KEPT_SHARE
         self._matrices: dict[Hashable, _Matrix] = {}
         self._unfit_for_half: set[Hashable] = set()
 

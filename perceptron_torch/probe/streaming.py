@@ -52,6 +52,7 @@ class Probe(nn.Module):
     """
 
     _kept: list[Tensor] | None  # The averaged weights for raw rows, until they change.
+    _has_labels_declared = False
 
     def __init__(
         self,
@@ -74,6 +75,7 @@ class Probe(nn.Module):
         require_model_size(classes, in_features)
         self.in_features, self.classes = in_features, classes
         self.memory, self.across_ranks = memory, across_ranks
+        self._has_labels_declared = multi_label
         self._units = classes if multi_label else unit_count(classes)
         self._start(torch.empty(0, device=device, dtype=dtype))
 
@@ -95,8 +97,8 @@ class Probe(nn.Module):
             weight, bias, shares = padded[:, :-1], padded[:, -1], weight.new_zeros(2, classes + 1)
             shares[:, [*places, classes]] = state["profile.weight_moments"]
             state["profile.weight_moments"] = shares
-        classes = classes or len(places)
-        probe = cls(weight.shape[1], classes, multi_label=len(weight) > 1, dtype=weight.dtype)
+        classes, multi_label = classes or len(places), state["profile.is_multi_label"]
+        probe = cls(weight.shape[1], classes, multi_label=multi_label, dtype=weight.dtype)
         learner = probe._learner
         learner.load_state_dict(state | learner.method.state_dict())
         assert learner.profile.standardizer is not None
@@ -120,7 +122,7 @@ class Probe(nn.Module):
 
     @property
     def is_multi_label(self) -> bool:
-        return self._learner.profile.is_multi_label or self._units == 2
+        return self._has_labels_declared or self._learner.profile.is_multi_label
 
     @property
     def temperature(self) -> float:
@@ -244,6 +246,10 @@ class Probe(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         self._load(safetensors.torch.load(state.to("cpu", torch.uint8).numpy().tobytes()))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        earlier_formats.update_probe(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = memo[id(self)] = type(self).__new__(type(self))
