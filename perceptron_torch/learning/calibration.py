@@ -20,6 +20,7 @@ _MOST_ROWS, _MOST_SCORES = 1024, 1 << 18  # Of a stream's latest rows.
 _FEWEST_ROWS = 32  # To move the bias by.
 _LEAST_FACTOR = 0.05  # On scores of size 1. It keeps the most probable class the predicted one.
 _SHARE_PENALTY = 0.25  # In rows. It holds the second factor near 0 until the rows say otherwise.
+_DOUBT_DECAY = 1.2
 _LEAST_GAIN = 2  # In log likelihood: scores that gain less over guessing may do so by chance.
 
 NO_BETTER_THAN_GUESSING = (
@@ -144,8 +145,10 @@ class Scored:
         self, factor: float, share: float, prior: np.ndarray, size: float, penalty: float
     ) -> tuple[float, ...]:
         """The log loss, its two slopes and its three curvatures, for scores of this `size`."""
-        # As if one more row had a random class, or rows that are all right would mean certainty.
-        doubt = 1 / (self._effective_rows + 1) / (1 if self.is_joint else self.scores.shape[1])
+        # As if part of a row had a random class, or rows that are all right would mean certainty.
+        doubt = (self._effective_rows + 1) ** -_DOUBT_DECAY / (
+            1 if self.is_joint else self.scores.shape[1]
+        )
         weights = self.weights / self.weights.sum()
         sums = _log_loss(
             self.scores, self.is_true, weights, prior, self.is_joint, factor, share, doubt

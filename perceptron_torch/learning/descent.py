@@ -24,7 +24,7 @@ from perceptron_torch.scoring import layer_scores
 
 _PRODUCTS_PER_THREAD = 1_000_000  # In a step's forward pass.
 _SLAB_BYTES = 2 << 20  # Standardised rows are made a slab at a time, which stays in the cache.
-_RECENCY = 3  # The average stands for about the latest third of the steps.
+_RECENCY = 2  # In the average, a step weighs in proportion to its number.
 
 
 class Step(NamedTuple):
@@ -42,6 +42,9 @@ class SGDMethod:
 
     measure_name = "loss"
     can_converge = False
+    least_fall = (
+        0.025  # Of the held-out log loss in a review. Its epochs cost more than the rule's.
+    )
 
     def __init__(self, profile: Profile, settings: SGDSettings, layer: Layer) -> None:
         self.profile, self.settings = profile, settings
@@ -106,6 +109,9 @@ class SGDMethod:
         for parameter, momentum in zip(parameters, momenta, strict=True):
             self.optimizer.state[parameter]["momentum_buffer"] = momentum.to(parameter, copy=True)
         return self.optimizer
+
+    def pace(self, epochs: int) -> None:
+        """The rate does not depend on the epochs so far."""
 
     def place_in_cycle(self, start: float, end: float, count: int) -> None:
         self._progress, self._progress_per_row = start, (end - start) / max(1, count)

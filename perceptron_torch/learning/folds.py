@@ -144,10 +144,7 @@ class Fold:
         counts = np.bincount(classes).clip(min=1)
         held = np.bincount(classes[self.held], minlength=len(counts))
         share = min(1.0, _JOINING_SHARE * (held / counts).max())
-        chances = (share * counts - TWICE * held) / (counts - held).clip(min=1)
+        chances = (share * counts - 2 * held) / (counts - held).clip(min=1)
         draws = np.random.default_rng(seed % 2**64).random(len(self.places))
         others = self.places[draws < chances[classes[self.places]]]
-        self.places = np.sort(np.concatenate([others, *[self.held] * TWICE]))
-
-
-TWICE = 2
+        self.places = np.sort(np.concatenate([others, self.held, self.held]))

@@ -22,19 +22,18 @@ from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import RuleMethod
 from perceptron_torch.learning.states import moved, prefixed, under
 
-LEAST_FALL = 0.015  # Of the log loss, from one review to the next.
 _GROWTH = 1.5  # Of the epochs, from one review to the next.
 _JOINING = 1 / 3  # As a share of the chosen epochs.
-_JOIN_SHARE = 0.5
+_JOINED_SHARE = 0.6  # Of the model. The rest is the best review's weights, which steady it.
 _FOLD_WEIGHTS = 1 << 24  # The most that all folds have together.
 _MOST_ROWS = 4000  # Of a validation loader.
-FIRST = 0
-JOINS = 5
+_FIRST_VISITS = 1000  # Before the first review.
+_PLAIN_STATE = "best_loss", "best_epoch", "latest_epoch"
 
 
 def next_review(epochs: int, rows: int) -> int:
     """The first epoch after this many at which the held-out rows are scored."""
-    review = max(1, FIRST // rows)
+    review = max(1, _FIRST_VISITS // rows)
     while review <= epochs:
         review = math.ceil(_GROWTH * review)
     return review
@@ -64,6 +63,7 @@ class Judge:
     batches: list[Batch]  # For each fold, the rows that judge it.
     best_loss: float = math.inf
     best_epoch: int = 0
+    latest_epoch: int = 0
     latest: Scored | None = None
 
     @classmethod
@@ -97,8 +97,9 @@ class Judge:
             if fold is not self.folds[0]:
                 fold.train(epoch - fold.epochs)
             candidates.append(fold.learner.method.kept())
+            fold.learner.method.pace(epoch)
             parts.append(learner.scored(batch, candidates[-1]))
-        self.latest = Scored.joined(parts)
+        self.latest, self.latest_epoch = Scored.joined(parts), epoch
         loss = self.latest.calibration.log_loss
         if loss < self.best_loss:
             self.best_loss, self.best_epoch, learner.evidence = loss, epoch, self.latest
@@ -117,16 +118,16 @@ class Judge:
         means: list[Tensor] = []
         for count, fold in enumerate(self.folds, 1):
             fold.learner.method.start_from(fold.best)
-            if len(self.folds) <= JOINS:
-                fold.admit_held_out(seed)
-                fold.train(max(1, int(_JOINING * self.best_epoch)))
+            fold.learner.method.pace(0)
+            fold.admit_held_out(seed)
+            fold.train(max(1, int(_JOINING * self.best_epoch)))
             pairs = zip(fold.learner.method.kept(), fold.best, strict=True)
-            joined = [later.lerp_(best, 1 - _JOIN_SHARE) for later, best in pairs]
+            joined = [later.lerp_(best, 1 - _JOINED_SHARE) for later, best in pairs]
             means = [m.lerp_(t, 1 / count) for m, t in zip(means or joined, joined, strict=True)]
         self.go_back(means)
 
     def state_dict(self) -> dict[str, Any]:
-        state: dict[str, Any] = {"best_loss": self.best_loss, "best_epoch": self.best_epoch}
+        state: dict[str, Any] = {name: getattr(self, name) for name in _PLAIN_STATE}
         for number, fold in enumerate(self.folds):
             own = prefixed("best", dict(enumerate(fold.best))) | {"epochs": fold.epochs}
             own |= {} if fold.is_settled is None else {"is_settled": torch.tensor(fold.is_settled)}
@@ -137,9 +138,11 @@ class Judge:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         state = moved(state, self.folds[0].learner.profile.like)
-        self.best_loss, self.best_epoch = state["best_loss"], state["best_epoch"]
+        for name in _PLAIN_STATE:
+            setattr(self, name, state[name])
         for number, fold in enumerate(self.folds):
             own = under(str(number), state)
+            fold.learner.method.pace(self.latest_epoch)
             fold.best, fold.epochs = list(under("best", own).values()), own["epochs"]
             if "is_settled" in own:
                 fold.is_settled = own["is_settled"].cpu().numpy()

@@ -11,7 +11,7 @@ _WARM_UP = 0.2
 # One long step can saturate a network's outputs for good, most of all with many classes.
 MLP_GRADIENT_LIMIT = 0.3
 _MLP_LR = {"relu": 0.2, "sigmoid": 0.3}  # A sigmoid passes on less of the gradient.
-_LINEAR_STEP, _LINEAR_LIMIT, _HIGHEST_LINEAR_LR = 0.12, 0.65, 0.2
+_LINEAR_STEP, _LINEAR_LIMIT, _HIGHEST_LINEAR_LR = 0.08, 0.65, 0.2
 _CLASSES_WITHOUT_BOOST, _MOST_EASING = 25, 64
 
 

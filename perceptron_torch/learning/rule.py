@@ -26,6 +26,7 @@ MARGIN = 3  # In updates. One update adds 2 · lr · ‖x‖² to its own row's 
 _NOISE = 1
 _FINE_VALUES = 64  # Narrower rows are cheap, so they afford more noise, which makes steps finer.
 _FEWEST_VISITS = 20_000  # Before training may end.
+_FINE_EPOCHS, _LONGEST_STRIDE = 4, 16.0
 _SETTLED = 3  # A row that is this many noises past the margin seldom calls for an update.
 
 
@@ -43,12 +44,14 @@ class RuleMethod:
     """
 
     measure_name = "mistakes"
+    least_fall = 0.015  # Of the held-out log loss, from one review to the next.
 
     def __init__(self, profile: Profile, settings: RuleSettings, bias: bool, seed: int) -> None:
         self.profile, self.settings, self.seed = profile, settings, seed
         self.lr, self.keep = settings.lr or DEFAULT_LR, settings.keep or "average"
         self.mix_every: int | None = 1
         self.ranks, self.batches = 1, 0
+        self.stride = 1.0  # Multiplies the steps, but not the margin or the noise.
         shapes = [(profile.units, profile.features), (profile.units,)][: 1 + bias]
         zeros = [rows.zeros(shape, profile.like) for shape in shapes]
         self.weights = Weights.of(zeros, averaging=self.keep == "average")
@@ -62,7 +65,9 @@ class RuleMethod:
             fineness = max(1.0, _FINE_VALUES / profile.row_values)
             noise = settings.is_automatic * automatic * _NOISE / MARGIN * fineness
         standardizer = profile.standardizer if standardizes else None
-        return Rule(self.lr, margin, settings.multiclass, standardizer, noise, self.seed)
+        return Rule(
+            self.lr * self.stride, margin, settings.multiclass, standardizer, noise, self.seed
+        )
 
     @property
     def can_converge(self) -> bool:
@@ -96,6 +101,10 @@ class RuleMethod:
         """The noise makes scores into log odds, so the bias can start at the classes' shares."""
         if self.weights.bias is not None and self.settings.is_automatic:
             self.weights.bias.copy_(torch.from_numpy(self.rule().noise * self.profile.prior()))
+
+    def pace(self, epochs: int) -> None:
+        """Rows that still gain after this many epochs are clean enough for longer steps."""
+        self.stride = min(_LONGEST_STRIDE, max(1.0, epochs / _FINE_EPOCHS))
 
     def learn(self, batch: Batch) -> Outcome:
         self.batches += 1

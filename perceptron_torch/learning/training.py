@@ -158,7 +158,7 @@ class Training:
         """
         learner, fold, verdict = self.learner, self.fold, None
         if self.judge and self.stopping.epochs:
-            if fold and self.stopping.reason != PLATEAU:
+            if fold and self.judge.latest_epoch < self.stopping.epochs:
                 self.judge.review(self.stopping.epochs)
             if fold:
                 self.judge.join(self.seed)
@@ -254,7 +254,9 @@ class Training:
         is_due = self._epochs_until_decision(count) == 1
         stopping.skip(1)
         if self.judge and is_due:
-            stopping.record(self.judge.review(stopping.epochs), patience, judge.LEAST_FALL)
+            stopping.record(
+                self.judge.review(stopping.epochs), patience, self.learner.method.least_fall
+            )
             if stopping.reason == PLATEAU:
                 self.judge.go_back()
         elif not self.judge and self.settings.is_automatic and self.settings.patience == "auto":
