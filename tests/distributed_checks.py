@@ -11,7 +11,7 @@ from hosts import Host, host_batches
 from lightning.pytorch.callbacks import ModelCheckpoint
 from problems import Problem, assert_same_bits
 
-from perceptron_torch import Perceptron, PerceptronModule, ProbeCallback, SigmoidPerceptron
+from perceptron_torch import Perceptron, PerceptronModule, Probe, ProbeCallback, SigmoidPerceptron
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.training.one_model import ModelJob
@@ -80,6 +80,12 @@ def check_the_probe_callback():
     callback = ProbeCallback("unused", 8)
     on_two_ranks(1, callbacks=[callback]).fit(SkipsOnOneRank(), host_batches())
     assert from_both(callback.probes["unused"].rows_seen) == [300, 300]
+
+    # One rank has no rows, of several labels each.
+    probe, x = Probe(4, 3, across_ranks=True), torch.randn(50 * dist.get_rank(), 4)
+    probe.update(x, x[:, :3] > 0)
+    assert_same_bits(*from_both(probe.state_dict()))
+    assert probe.rows_seen == 50 and probe.is_multi_label
 
 
 def check_the_rule_in_a_users_own_job(rank):

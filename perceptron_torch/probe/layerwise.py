@@ -1,12 +1,11 @@
 """Probing the layers of a trained model, without Lightning."""
 
 import warnings
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import cache
 from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -102,13 +101,21 @@ def probe_layers(
             for test in tests:
                 record = {"layer": layer, "labels": name, "test": test, **figures[test]}
                 if control:
-                    other = (
-                        fit(layer, name, shuffled=True) if control is True else fit(layer, control)
-                    )
-                    record["control_accuracy"] = other[1][test]["accuracy"]
+                    _, other = fit(layer, name, True) if control is True else fit(layer, control)
+                    record["control_accuracy"] = other[test]["accuracy"]
                 result.records.append(record)
                 result.setdefault(layer, record["accuracy"])
     return result
+
+
+class _Sample(NamedTuple):
+    key: Hashable  # Of the features in the store. Label sets for the same rows share them.
+    like: Tensor  # A batch's labels, for their dtype and shape.
+    labels: bytearray  # Keeping a small tensor for each batch would fragment the heap.
+
+    def targets(self) -> Tensor:
+        flat = torch.frombuffer(self.labels.copy(), dtype=self.like.dtype)
+        return flat.view(-1, *self.like.shape[1:])
 
 
 class _Study:
@@ -116,9 +123,9 @@ class _Study:
 
     def __init__(self, taps: Taps, tests: list[str], memory_share: float) -> None:
         self.taps, self.tests, self.store = taps, tests, FeatureStore(memory_share)
-        # Both by (loader, layer, label set). Label sets for the same rows share their features.
-        self.targets: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-        self.feature_keys: dict[tuple[Any, ...], tuple[Any, ...]] = {}
+        self.samples: dict[
+            tuple[str | None, str, str], _Sample
+        ] = {}  # By loader, layer and labels.
 
     def close(self) -> None:
         self.taps.detach()
@@ -128,15 +135,14 @@ class _Study:
         for batch in loader:
             self.taps.run(model, batch)
             found = list(self.taps.rows())
-            if silent := [
-                name for name in self.taps.layers if name not in {r.layer for r in found}
-            ]:
+            if silent := sorted({*self.taps.layers} - {rows.layer for rows in found}):
                 raise ValueError(f"{text.listed(silent)} did not run, so cannot be probed")
             for layer, features, targets in found:
                 self.store.append(key := (split, layer, *targets), features)
                 for name, y in targets.items():
-                    self.targets[split, layer, name].append(y.cpu())
-                    self.feature_keys[split, layer, name] = key
+                    new = _Sample(key, y, bytearray())
+                    sample = self.samples.setdefault((split, layer, name), new)
+                    sample.labels.extend(y.cpu().numpy().tobytes())
 
     def probe(
         self, layer: str, name: str, shuffled: bool = False
@@ -152,10 +158,11 @@ class _Study:
         }
 
     def _features(self, split: str | None, layer: str, name: str) -> np.ndarray:
-        return self.store.read(self.feature_keys[split, layer, name])
+        return self.store.read(self.samples[split, layer, name].key)
 
     def _labels(self, split: str | None, layer: str, name: str, shuffled: bool) -> Tensor:
-        y = torch.cat(self.targets[split, layer, name] or [torch.empty(0)])
+        sample = self.samples.get((split, layer, name))
+        y = sample.targets() if sample and sample.labels else torch.empty(0)
         places = is_labelled(y).nonzero()[:, 0]
         if not len(places):
             raise ValueError(f"the {split or 'training'} loader gave no finite rows with {name}")
@@ -177,9 +184,7 @@ def _figures(probe: Probe, x: np.ndarray, y: Tensor) -> dict[str, Any]:
     tally, places = Tally(probe.classes, probe.is_multi_label), is_labelled(y).nonzero()[:, 0]
     for part in places.split(_SCORED_AT_ONCE):
         tally.update(probe.scores(torch.from_numpy(x[part.numpy()])), y[part], probe.temperature)
-    figures = {
-        name: value for name, value in tally.compute().figures().items() if value is not None
-    }
+    figures = {k: v for k, v in tally.compute().figures().items() if v is not None}
     accuracy, baseline = figures.pop("accuracy"), figures.pop("baseline_accuracy")
     answers = y[places].numel()
     interval = binomtest(round(accuracy * answers), answers).proportion_ci(method="wilson")
