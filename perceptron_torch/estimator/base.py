@@ -15,7 +15,8 @@ from sklearn.exceptions import ConvergenceWarning
 from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
-from perceptron_torch import earlier_formats, functional
+from perceptron_torch import functional
+from perceptron_torch.earlier_formats import learners as earlier_formats
 from perceptron_torch.estimator import arguments
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch

@@ -207,12 +207,3 @@ def _log_loss(
             mixed += weight * (sp / total - s * p)
             shares += weight * (pp / total - p * p)
     return loss, by_factor, by_share, factors, mixed, shares
-
-
-def __getattr__(name: str) -> Any:
-    """Estimators that were pickled in format version 2 name these."""
-    if name not in ("Calibration", "Evidence"):
-        raise AttributeError(name)
-    from perceptron_torch.earlier_formats import Pickled
-
-    return Pickled

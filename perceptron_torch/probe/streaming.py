@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from perceptron_torch import earlier_formats, functional, kernels
+from perceptron_torch import functional, kernels
+from perceptron_torch.earlier_formats import learners as earlier_formats
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.limits import require_model_size

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, IterableDataset
 
-from perceptron_torch import earlier_formats
+from perceptron_torch.earlier_formats import checkpoints as earlier_formats
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import mixing
 from perceptron_torch.layers import Layer, Perceptron, describe, is_untrained

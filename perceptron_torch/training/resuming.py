@@ -11,8 +11,8 @@ import torch
 import yaml
 from lightning import Trainer
 
-from perceptron_torch import earlier_formats
 from perceptron_torch.data.dataset import Dataset
+from perceptron_torch.earlier_formats import checkpoints as earlier_formats
 from perceptron_torch.learning.settings import SGDSettings
 from perceptron_torch.learning.states import under
 from perceptron_torch.training import folder
