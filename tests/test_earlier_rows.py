@@ -8,6 +8,7 @@ import pytest
 
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
+from perceptron_torch.earlier_formats.rows import EarlierSource
 
 ROW = np.arange(60)
 FRAME = pd.DataFrame(
@@ -23,7 +24,7 @@ FRAME = pd.DataFrame(
 
 def test_a_table_is_prepared_as_it_was(tmp_path):
     FRAME.to_csv(tmp_path / "rows.csv", index=False)
-    dataset = load_dataset(DataSettings(source=str(tmp_path / "rows.csv")), format_version=2)
+    dataset = load_dataset(DataSettings(source=str(tmp_path / "rows.csv")), source=EarlierSource)
     assert zlib.crc32(repr(dataset.preprocessing.describe()).encode()) == 1770751620
     seen = FRAME.iloc[dataset.train.source_rows.numpy(), :2]
     assert dataset.train.source_rows[:8].tolist() == [0, 1, 2, 3, 4, 5, 6, 7]

@@ -16,6 +16,7 @@ from perceptron_torch.data.preprocessing import Preprocessing
 from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.data.readers.sources import read_batches
 from perceptron_torch.data.settings import DataSettings, Format
+from perceptron_torch.earlier_formats.rows import EarlierSource
 from perceptron_torch.inputs import limits
 
 FRAME = birds()
@@ -264,15 +265,18 @@ def test_formulas_without_a_stored_value_are_refused(read):
         read(lambda path: FRAME.assign(mass="=B2*2").to_excel(path, index=False), "x.xlsx")
 
 
-def test_many_categories_stay_sparse(read, monkeypatch):
+def test_many_categories_stay_sparse(read, monkeypatch, tmp_path):
     codes = np.random.default_rng(0).integers(0, 250, (4000, 3))
     frame = pd.DataFrame(codes).map("c{}".format).add_prefix("code")
     content = frame.assign(size=codes[:, 0] % 7, y=codes[:, 1] % 2).to_csv(index=False)
     sparse = read(content).train
     assert sparse.x.is_sparse_csr and len(sparse.x.values()) == 4 * len(sparse)
+    earlier = EarlierSource(DataSettings(source=str(tmp_path / "table.csv")))
+    earlier_sum = earlier.split(0).train.checksum()
     monkeypatch.setattr(Preprocessing, "is_sparse", False)
     dense = read(content).train
-    assert torch.equal(sparse.x.to_dense(), dense.x) and sparse.checksum() == dense.checksum()
+    assert torch.equal(sparse.x.to_dense(), dense.x)
+    assert earlier.split(0).train.checksum() == earlier_sum
 
 
 @pytest.mark.parametrize("name", ["x.csv.gz", "x.xlsx", "x.npz", "x.parquet"])
@@ -302,6 +306,16 @@ def test_a_wild_cell_changes_neither_the_scale_nor_the_fill(read):
     is_tame = dataset.train.source_rows != wild
     expected = x[dataset.train.source_rows[is_tame]]
     np.testing.assert_allclose(dataset.train.x[is_tame], expected, atol=0.2)
+
+
+def test_each_column_is_measured_on_the_values_that_it_has(read):
+    random = np.random.default_rng(0)
+    x = random.normal(size=(40, 30)) * np.arange(1, 31) + 100
+    frame = pd.DataFrame(x).add_prefix("x").mask(random.random(x.shape) < 0.1)
+    dataset = read(frame.assign(y=[0, 1] * 20).to_csv(index=False))
+    seen, about = frame.iloc[dataset.train.source_rows.numpy()], dataset.preprocessing
+    np.testing.assert_allclose(about.fill, seen.mean())
+    np.testing.assert_allclose(about.scaling.scale, seen.std(ddof=0))
 
 
 def test_a_mostly_zero_column_keeps_its_zeros_and_is_filled_with_its_mean(read):

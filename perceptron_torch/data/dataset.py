@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from perceptron_torch.data import earlier
 from perceptron_torch.data.preprocessing import Features, Preprocessing
 from perceptron_torch.data.raw import Matrix, Table, joined
 from perceptron_torch.data.readers import arrays, sources
@@ -41,18 +40,13 @@ class Dataset:
         return {"train": self.train, "validation": self.validation, "test": self.test}
 
 
-def load_dataset(settings: DataSettings, seed: int = 0, format_version: int = 3) -> Dataset:
-    """An earlier `format_version` prepares the rows as a run of that version had them."""
-    dataset = Source(settings, format_version).split(seed)
-    pa.default_memory_pool().release_unused()  # Arrow would keep the cells' memory for itself.
-    return dataset
-
-
 class Source:
     """The files, read once. Each split fits the preprocessing on its own training rows."""
 
-    def __init__(self, settings: DataSettings, format_version: int = 3) -> None:
-        self.settings, self._is_earlier = settings, format_version < 3
+    fitter, doubts_labels = ColumnFitter, True
+
+    def __init__(self, settings: DataSettings) -> None:
+        self.settings = settings
         request = Request(settings, settings.label, settings.missing)
         self.raw = raw = joined(sources.read_batches(settings.source, request), settings.source)
         self._is_truth_table = settings.source in sources.TRUTH_TABLES and len(raw) == 4
@@ -67,7 +61,9 @@ class Source:
         label, group, weight = self._known.values()
         if label is None:
             raise ValueError(f"{raw.source} has no labels; set data.label to their array or file")
-        self._about = labels.fit_labels(label, separator, settings, is_certain or self._is_earlier)
+        self._about = labels.fit_labels(
+            label, separator, settings, is_certain or not self.doubts_labels
+        )
         self.classes = self._about.classes
         self.y = labels.encode_labels(label, self._about)
         self.groups = labels.read_groups(group, settings.missing) if group else None
@@ -147,11 +143,11 @@ class Source:
     def _fit(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
         raw, settings, about = self.raw, self.settings, replace(self._about)
         if isinstance(raw, Table):
-            fitted = ColumnFitter(raw, train, settings, self._roles, self._is_earlier).fit(notes)
+            fitted = self.fitter(raw, train, settings, self._roles).fit(notes)
             about.columns = columns = [each.column for each in fitted]
             about.has_header, about.delimiter = bool(raw.names), raw.delimiter
             features: Features = [each.values for each in fitted if each.column.is_feature]
-            numbers: Any = [each.values for each in fitted if each.column.role == NUMBER]
+            numbers: Any = [each.seen for each in fitted if each.column.role == NUMBER]
             is_measured = np.repeat([c.role == NUMBER for c in columns], [c.width for c in columns])
         else:
             about.image_shape, about.first_index = raw.image_shape, raw.first_index
@@ -164,17 +160,22 @@ class Source:
             is_measured = np.full(raw.x.shape[1], settings.standardize)
             notes += ["standardised"] if settings.standardize else []
         require_model_size(len(about.classes.values), len(is_measured))
-        about.fill, about.scaling = (
-            torch.zeros(len(is_measured)).double(),
-            Scaling.none(len(is_measured)),
-        )
+        about.fill = torch.zeros(len(is_measured)).double()
+        about.scaling = Scaling.none(len(is_measured))
         if is_measured.any():
-            figures = (earlier.measured if self._is_earlier else _measured)(numbers, train)
-            mean, center, size = map(torch.from_numpy, figures)
+            mean, center, size = map(torch.from_numpy, self._measure(numbers, train))
             about.fill[is_measured] = mean
             if settings.standardize:
                 about.scaling.center[is_measured], about.scaling.scale[is_measured] = center, size
         return about, features
+
+    def _measure(self, numbers: Any, train: np.ndarray) -> tuple[np.ndarray, ...]:
+        """Each feature's mean, centre and size, from a matrix or from each column's numbers."""
+        if isinstance(numbers, list):
+            moments = _moments_of_columns(numbers)
+        else:
+            moments = _moments(numbers, torch.from_numpy(train))
+        return moments.mean, *moments.center_and_size()
 
     def _split(
         self, about: Preprocessing, features: Features, y: np.ndarray, index: np.ndarray
@@ -184,8 +185,7 @@ class Source:
             wish = self.settings.memory_map
             if 4 * features.x.numel() > _MAP_ABOVE_BYTES if wish is None else wish:
                 return Split(features.x, labels, source_rows, pending=about.scaling)
-        x = about.prepare(features, index)
-        return Split(x, labels, source_rows, is_table=bool(about.columns))
+        return Split(about.prepare(features, index), labels, source_rows)
 
     def _separate_test(self, about: Preprocessing, source: str | Matrix, notes: list[str]) -> Split:
         settings, label = self.settings, self.settings.test_label
@@ -203,15 +203,22 @@ class Source:
         return split
 
 
-def _measured(numbers: Any, train: np.ndarray) -> tuple[np.ndarray, ...]:
-    """Each feature's mean, centre and size, in a matrix or in a table's columns of numbers."""
+def load_dataset(settings: DataSettings, seed: int = 0, source: type[Source] = Source) -> Dataset:
+    dataset = source(settings).split(seed)
+    pa.default_memory_pool().release_unused()  # Arrow would keep the cells' memory for itself.
+    return dataset
 
-    def moments_of(x: Any, index: np.ndarray) -> Moments:
-        return measure(lambda: [Part(rows.as_rows(x), torch.from_numpy(index))])
 
-    if isinstance(numbers, list):  # One at a time, since each has its own missing values.
-        singles = (moments_of(v[:, None], train[~np.isnan(v[train])]) for v in numbers)
-        moments = Moments(*np.hstack(list(map(astuple, singles))))
-    else:
-        moments = moments_of(numbers, train)
-    return moments.mean, *moments.center_and_size()
+def _moments_of_columns(columns: list[np.ndarray]) -> Moments:
+    """Missing values leave columns of different lengths. Those of one length make a matrix."""
+    lengths, figures = np.array(list(map(len, columns))), np.empty((3, len(columns)))
+    for length in np.unique(lengths):
+        alike = np.flatnonzero(lengths == length)
+        for part in rows.slabs(len(alike), 8 * length):
+            x = torch.from_numpy(np.column_stack([columns[at] for at in alike[part]]))
+            figures[:, alike[part]] = astuple(_moments(x))
+    return Moments(*figures)
+
+
+def _moments(x: torch.Tensor, index: torch.Tensor | None = None) -> Moments:
+    return measure(lambda: [Part(x, index)])

@@ -12,8 +12,6 @@ from torch import Tensor
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.inputs import rows
 
-_MOST_CELLS_SUMMED_DENSE = 1 << 27
-
 
 @dataclass
 class Split:
@@ -23,7 +21,6 @@ class Split:
     y: Tensor  # Class indices (rows,), or for several labels a row a bool matrix (rows, labels).
     source_rows: Tensor  # Where in its file each row is.
     pending: Scaling | None = None  # If set, `x` is the whole file, unscaled.
-    is_table: bool = False
     weights: Tensor | None = None  # float32 (rows,)
     groups: Tensor | None = None  # int64 (rows,). Rows of one group belong together.
 
@@ -40,21 +37,19 @@ class Split:
         return map(self.take, rows.slabs(len(self), size, rows.cached_budget(size)))
 
     def checksum(self) -> int:
-        x = self.x
-        parts: Iterable[Tensor] = [x]
-        if x.is_sparse_csr:
-            parts = [x.crow_indices().long(), x.col_indices().long(), x.values()]
-        # Version 1 runs held every table dense, and resume only if the sum is still the same.
-        if self.is_table and x.is_sparse_csr and x.numel() <= _MOST_CELLS_SUMMED_DENSE:
-            parts = (rows.take(x, p).to_dense() for p in rows.slabs(len(self), 4 * x.shape[1]))
-        checksum = 0
-        given = [tensor for tensor in (self.weights, self.groups) if tensor is not None]
-        for tensor in chain(parts, [self.y, self.source_rows], given):
+        checksum, given = 0, [each for each in (self.weights, self.groups) if each is not None]
+        for tensor in chain(self._cells(), [self.y, self.source_rows], given):
             for part in rows.slabs(len(tensor), 8 * max(1, tensor[:1].numel())):
-                checksum = zlib.crc32(
-                    tensor[part].contiguous().view(torch.uint8).numpy().data, checksum
-                )
+                checksum = zlib.crc32(tensor[part].contiguous().view(torch.uint8).numpy(), checksum)
         return checksum
+
+    def _cells(self) -> Iterable[Tensor]:
+        x = self.x
+        return (
+            [x.crow_indices().long(), x.col_indices().long(), x.values()]
+            if x.is_sparse_csr
+            else [x]
+        )
 
 
 def hold_out(

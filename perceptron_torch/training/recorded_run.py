@@ -8,7 +8,8 @@ from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from perceptron_torch.data.dataset import Dataset, load_dataset
+from perceptron_torch.data.dataset import Dataset, Source, load_dataset
+from perceptron_torch.earlier_formats.rows import EarlierSource
 from perceptron_torch.metrics import Quality
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
@@ -50,8 +51,8 @@ def train(
     settings = earlier.adapted(settings) if earlier else settings
     settings.model.check()
 
-    version = {"format_version": earlier.first_version} if earlier else {}
-    dataset, saver = load_dataset(settings.data, settings.seed, **version), RunCheckpoint()
+    source = EarlierSource if earlier and earlier.first_version < CHECKPOINT_VERSION else Source
+    dataset, saver = load_dataset(settings.data, settings.seed, source), RunCheckpoint()
     own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": saver}
     callbacks = [
         callback for key, callback in own.items() if settings.trainer.get(key) is not False

@@ -9,7 +9,6 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from perceptron_torch.data import earlier
 from perceptron_torch.data.raw import Table
 from perceptron_torch.data.schema import columns, numbers
 from perceptron_torch.data.schema.categories import Categories, count_spellings
@@ -36,6 +35,7 @@ class FittedColumn:
     column: Column
     values: Any = None  # Of all rows: numbers, category numbers, or sparse rows for text.
     notes: list[str] = field(default_factory=list)
+    seen: Any = None  # The numbers of the training rows, without the missing ones.
 
 
 def chosen_roles(table: Table, settings: DataSettings) -> tuple[dict[int, str], bool]:
@@ -68,7 +68,6 @@ class ColumnFitter:
     train: np.ndarray
     settings: DataSettings
     roles: dict[int, str]  # Those that the user chose.
-    is_earlier: bool = False  # Whether to decide as format version 2 did.
 
     def fit(self, notes: list[str]) -> list[FittedColumn]:
         """Adds to `notes` what was done with the columns."""
@@ -84,11 +83,9 @@ class ColumnFitter:
             self._proven = set(self._proofs.values())
             fitted = list(pool.map(self._fit_column, positions))
         texts = [at for at in positions if fitted[at].column.role == TEXT]
-        # The vocabulary may take every nth row, which must not fall in step with a pattern either.
-        order = self.train if self.is_earlier else np.random.default_rng(0).permutation(self.train)
         for at in texts:
             column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
-            seen = [sentences[code] for code in codes[order]]
+            seen = [sentences[code] for code in codes[self._vocabulary_rows()]]
             column.vocabulary = Vocabulary.fit(seen, MAX_TERMS // len(texts))
             fitted[at].values = column.encode_text(cells[at], missing, fitted[at].notes)
         notes += _summary(fitted, self.settings)
@@ -99,6 +96,10 @@ class ColumnFitter:
         needed = (each.column for each in fitted if each.column.width or each.column.role == LABEL)
         self.table.find_all([column.name for column in needed])
         return fitted
+
+    def _vocabulary_rows(self) -> np.ndarray:
+        """Shuffled, since taking every nth could fall in step with a pattern in the rows."""
+        return np.random.default_rng(0).permutation(self.train)
 
     def _sample(self, cells: Any) -> set[str]:
         sample = (cells[row].as_py() for row in self._sample_rows)
@@ -121,7 +122,7 @@ class ColumnFitter:
             return FittedColumn(Column(name, columns.DATE))
         if pa.types.is_nested(cells.type) or pa.types.is_binary(cells.type):
             return FittedColumn(Column(name, IDENTIFIER))
-        if pa.types.is_boolean(cells.type) or (self.is_earlier and earlier.had_words(cells)):
+        if pa.types.is_boolean(cells.type):
             return self._fit_words(position)
         if not self._shares[position]:
             fitted, sample = self._fit_words(position), self._sample(cells)
@@ -139,8 +140,7 @@ class ColumnFitter:
             familiar = column.familiar_marks(self.table.delimiter)
             numbers.require_clear(self.table, position, set(numbers.MARKS) - familiar)
         numbers.require_numbers(self.table, position, values, strays)
-        marks = {*numbers.marks_in(cells), *(self.settings.decimal or "")}
-        column.marks = "".join(sorted(marks - {"%"} if self.is_earlier else marks))
+        column.marks = "".join(sorted({*numbers.marks_in(cells), *(self.settings.decimal or "")}))
         return self._fit_numbers(position, column, values)
 
     def _fit_mixed(self, position: int, values: Any, strays: np.ndarray) -> FittedColumn | None:
@@ -194,7 +194,7 @@ class ColumnFitter:
             return FittedColumn(Column(column.name, role))
         if len(seen) > 10 and len(self.table.columns) > 2 and self._numbers_rows(position, values):
             return FittedColumn(Column(column.name, IDENTIFIER))
-        return FittedColumn(column, values)
+        return FittedColumn(column, values, seen=seen)
 
     def _numbers_rows(self, position: int, values: np.ndarray) -> bool:
         """In a file sorted by class, a row number would give the label away."""
