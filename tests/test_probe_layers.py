@@ -143,6 +143,10 @@ def test_several_labels_a_row_even_beside_as_many_tokens(count, classes):
     )
 
 
+def test_narrow_labels_and_a_numpy_count():
+    assert study(X, (100 * Y).byte(), classes=np.int64(300)) == study()
+
+
 @pytest.fixture
 def files(monkeypatch):
     opened, make = [], tempfile.TemporaryFile
@@ -177,6 +181,8 @@ def test_errors_name_their_cause_and_leave_nothing_behind(files):
     ]:
         with pytest.raises(ValueError, match=message):
             study(X, y, model=model, memory_share=0)
+    with pytest.raises(ValueError, match="labels='typo' gives no class indices"):
+        study(control="typo")
     assert files and all(file.closed for file in files)
     assert model.training and not model[0]._forward_hooks
     model[0].idle = nn.Identity()

@@ -194,7 +194,7 @@ class ProbeCallback(Callback):
         for layer, probe in self.probes.items():  # Every rank needs the same tallies.
             if layer not in tallies:
                 tallies[layer] = Tally(
-                    self.classes, probe.is_multi_label, is_brief=True, across_ranks=True
+                    probe.classes, probe.is_multi_label, is_brief=True, across_ranks=True
                 )
         with self._sparing_the_host():
             for layer, features, targets in self._taps.rows(has_views=True):
@@ -235,7 +235,7 @@ class ProbeCallback(Callback):
         for layer, recent in self._recent.items():
             predicted, true = torch.cat(list(recent), dim=1)
             accuracy = multiclass_accuracy(
-                predicted, true, self.classes, "micro", validate_args=False
+                predicted, true, int(self.classes), "micro", validate_args=False
             )
             self._log(module, layer, "train_accuracy", accuracy)
 

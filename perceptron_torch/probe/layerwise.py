@@ -79,7 +79,7 @@ def probe_layers(
     require_count("epochs", epochs)
     tests = dict(test_loader) if isinstance(test_loader, Mapping) else {"test": test_loader}
     label_sets = dict(labels) if isinstance(labels, Mapping) else {"labels": labels}
-    studied = [name for name in label_sets if name != control]
+    studied = [name for name in label_sets if name != control] or [*label_sets]
     if isinstance(control, str):
         label_sets.setdefault(control, control)
 

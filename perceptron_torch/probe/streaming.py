@@ -74,7 +74,7 @@ class Probe(nn.Module):
         if memory not in ("auto", None):
             require_count("memory", memory)
         require_model_size(classes, in_features)
-        self.in_features, self.classes = in_features, classes
+        self.in_features, self.classes = int(in_features), int(classes)
         self.memory, self.across_ranks = memory, across_ranks
         self._has_labels_declared = multi_label
         self._units = classes if multi_label else unit_count(classes)

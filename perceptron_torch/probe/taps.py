@@ -164,7 +164,8 @@ class Taps:
                 f"labels of shape {tuple(y.shape)}; set pool= or labels="
             )
         end = 2 if is_matrix else self.classes or torch.inf
-        valid = (targets >= 0) & (targets < end) & (targets == targets.long())
+        whole = targets.long()
+        valid = (whole >= 0) & (whole < end) & (whole == targets)
         if not (valid := valid if is_matrix else valid | ~is_labelled(targets)).all():
             wanted = "0 or 1" if is_matrix else f"class indices from 0, or {IGNORED} for none"
             limit = f", with classes={self.classes}" if self.classes else ""
@@ -219,10 +220,13 @@ def _matches(name: str, pattern: str) -> bool:
 
 
 def _labels_in(batch: Any, labels: Labels) -> Tensor:
-    if labels is None:  # Whatever follows the labels is the model's own business.
-        head = batch if isinstance(batch, Mapping | Tensor) else batch[:2]
-        return torch.as_tensor(Loaded.of(head).required_targets())
-    return torch.as_tensor(labels(batch) if callable(labels) else batch[labels])
+    try:
+        if labels is None:  # Whatever follows the labels is the model's own business.
+            head = batch if isinstance(batch, Mapping | Tensor) else batch[:2]
+            return torch.as_tensor(Loaded.of(head).required_targets())
+        return torch.as_tensor(labels(batch) if callable(labels) else batch[labels])
+    except (LookupError, TypeError, ValueError) as error:
+        raise ValueError(f"labels={labels!r} gives no class indices: {error!r}") from error
 
 
 def _placed(value: Any, device: torch.device | None) -> Any:
