@@ -17,8 +17,9 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from trained import fit
 
-from perceptron_torch import load
+from perceptron_torch import Perceptron, load
 from perceptron_torch.inputs import rows
+from perceptron_torch.saved.model import Model
 
 VERSION_1 = Path(__file__).with_name("fixtures") / "birds_v1.safetensors"
 
@@ -109,6 +110,18 @@ def test_predictions_stream_in_order_and_an_error_keeps_the_old_output(cli):
         assert "data row 81: 'heavy'" in cli(f"{line} out.csv", status=1)
     assert predictions(Path("out.csv").read_text()) == load(VERSION_1).predict(frame).tolist()
     assert "overwrite the input" in cli(f"{line} in.csv", status=1)
+
+
+@pytest.mark.parametrize("bias", [True, False])
+def test_units_scored_a_few_at_a_time_give_the_whole_product(bias):
+    layer, x, slabs = Perceptron(5, 7, bias), torch.randn(9, 5).relu(), rows.slabs
+    for parameter in layer.parameters():
+        torch.nn.init.normal_(parameter)
+    model = Model.for_arrays(layer, range(7), None)
+    with mock.patch.object(rows, "slabs", lambda count, *_: slabs(count, 1, 3)):
+        both = list(model.score_slabs([x, rows.as_rows(x.to_sparse())]))
+    for scores in both:
+        torch.testing.assert_close(scores, layer.double().scores(x), rtol=0, atol=1e-12)
 
 
 def test_evaluate(cli):

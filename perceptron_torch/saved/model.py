@@ -1,6 +1,5 @@
 """A trained model with its preprocessing, and the one file that holds both."""
 
-import copy
 import hashlib
 import json
 import math
@@ -30,11 +29,12 @@ from perceptron_torch.inputs import rows
 from perceptron_torch.layers import KINDS, Layer, describe
 from perceptron_torch.learning.states import under
 from perceptron_torch.output import files
-from perceptron_torch.saved import in_place
+from perceptron_torch.saved import scores as scoring
 
 FILE_NAME = "model.safetensors"
 FORMAT_VERSION = 3
 _METADATA_KEY = "perceptron_torch"
+_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -140,17 +140,8 @@ class Model:
         self, slabs: Iterable[Tensor], device: torch.device | None = None
     ) -> Iterator[Tensor]:
         """Scores in float64, so that a near-tie falls the same way in any batch on any device."""
-        layer = copy.deepcopy(self.layer).requires_grad_(False)
-        device = device or next(layer.parameters()).device
-        device = device if device.type == "cuda" else torch.device("cpu")
-        layer.to(device).double()
-        for slab in slabs:
-            scores = layer.scores(rows.send(slab, device)).cpu()
-            if not scores.isfinite().all():
-                raise ValueError(
-                    "the scores overflowed: a feature is far outside the training range"
-                )
-            yield scores
+        device = device or next(self.layer.parameters()).device
+        return scoring.in_float64(self.layer, slabs, device if device.type == "cuda" else _CPU)
 
     def save(self, path: str | PathLike[str]) -> None:
         parts = {"layer": self.layer.state_dict(), "preprocessing": self.preprocessing.tensors()}
@@ -181,9 +172,9 @@ class Model:
         return self.temperature
 
     def _scores(self, data: Any) -> Iterator[Tensor]:
-        source = _source_of(data)
-        if isinstance(source, Matrix) and in_place.serves(self.layer, self.preprocessing, source.x):
-            return in_place.scores(self.layer, self.preprocessing, source)
+        source, about = _source_of(data), self.preprocessing
+        if isinstance(source, Matrix) and scoring.can_be_in_place(self.layer, about, source.x):
+            return scoring.in_place(self.layer, about, source)
         return self.score_slabs(self._slabs(source))
 
     def _slabs(self, source: str | Raw, scaled: bool = True) -> Iterator[Tensor]:

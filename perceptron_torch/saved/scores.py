@@ -1,6 +1,8 @@
-"""Scoring an array of numbers without a scaled copy: the scaling is folded into the weights."""
+"""A saved model's two ways to score: prepared rows in float64, and an array where it lies."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Iterable, Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -19,7 +21,25 @@ from perceptron_torch.scoring import layer_scores
 _MOST_FOR_FLOAT32, _MOST_FOR_FLOAT64 = 16, 1e9
 
 
-def serves(layer: Layer, about: Preprocessing, x: Tensor) -> bool:
+def in_float64(layer: Layer, slabs: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
+    if isinstance(layer, MultiLayerPerceptron):
+        score = copy.deepcopy(layer).requires_grad_(False).to(device, torch.float64).scores
+    else:
+        score = partial(_weighted_sums, *(each.detach().to(device) for each in layer.parameters()))
+    for slab in slabs:
+        scores = score(x=rows.send(slab, device).double()).cpu()
+        if not scores.isfinite().all():
+            raise ValueError("the scores overflowed: a feature is far outside the training range")
+        yield scores
+
+
+def _weighted_sums(weight: Tensor, bias: Tensor | float = 0.0, *, x: Tensor) -> Tensor:
+    """A few units at a time, since a large model in float64 would double the memory in use."""
+    parts = rows.slabs(len(weight), 8 * weight.shape[1])
+    return torch.cat([x @ weight[part].T.double() for part in parts], dim=1) + bias
+
+
+def can_be_in_place(layer: Layer, about: Preprocessing, x: Tensor) -> bool:
     """It depends on no row's values, so a row takes the same route in any batch."""
     is_linear = not isinstance(layer, MultiLayerPerceptron) and layer.weight.is_cpu
     are_numbers = all(column.role == NUMBER for column in about.columns if column.is_feature)
@@ -29,8 +49,8 @@ def serves(layer: Layer, about: Preprocessing, x: Tensor) -> bool:
     return is_linear and are_numbers and fits and is_precise and not has_missing_codes
 
 
-def scores(layer: Layer, about: Preprocessing, matrix: Matrix) -> Iterator[Tensor]:
-    """A slab of rows at a time."""
+def in_place(layer: Layer, about: Preprocessing, matrix: Matrix) -> Iterator[Tensor]:
+    """The scaling is folded into the weights, so that the rows need no scaled copy."""
     parameters, scaling = [tensor.detach() for tensor in layer.parameters()], about.scaling
     weight = parameters[0]
     if scaling.center.any() or (scaling.scale != 1).any():
