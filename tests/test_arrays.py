@@ -6,6 +6,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 from sklearn.datasets import dump_svmlight_file
+from trained import small_blocks
 
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
@@ -68,6 +69,24 @@ def test_svmlight_stays_sparse_and_a_test_file_may_differ_in_width(tmp_path):
     dataset = read("train", test_source="test", standardize=False)
     assert dataset.preprocessing.classes.values == ["-1", "+1"] and dataset.train.x.is_sparse_csr
     assert dataset.test.x.to_dense().tolist() == [[0, 3, 0], [1, 0, 0]]
+
+
+@pytest.mark.parametrize("name", ["rows.svm", "rows.csv"])
+def test_a_file_of_many_blocks_gives_the_rows_of_one_block(name):
+    dump_svmlight_file(X, Y, "rows.svm")
+    np.savetxt("rows.csv", np.column_stack([X, Y]), "%d", ",")
+    whole = read(name, test_source=name)
+    with small_blocks(300):
+        pieced = read(name, test_source=name)
+    for part, split in whole.splits.items():
+        assert torch.equal(pieced.splits[part].x.to_dense(), split.x.to_dense())
+        assert torch.equal(pieced.splits[part].y, split.y)
+
+
+def test_a_bad_svmlight_line_is_named_in_a_later_block(tmp_path):
+    (tmp_path / "rows").write_text("1 1:1\n-1 2:1\n" * 100 + "1 2:x\n" + "1 1:1\n" * 9)
+    with small_blocks(300), pytest.raises(ValueError, match="line 201:"):
+        read("rows")
 
 
 def test_a_matrix_is_standardised_alike_whether_it_is_dense_or_sparse():

@@ -23,19 +23,18 @@ def listed(values: Sequence[Any], most: int = 8) -> str:
     return shown if len(values) <= most else f"{shown} and {len(values) - most:,} more"
 
 
-def cell(value: Any) -> Any:
-    """A value for a CSV file. Text that a spreadsheet would run gets a leading apostrophe."""
-    runs = isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value)
-    return f"'{value}" if runs else value
-
-
 def quoted(value: str) -> str:
     return '"' + value.replace('"', '""') + '"'
 
 
 def csv_cell(value: Any) -> str:
-    """`cell` as it is written. Python's csv module would leave a carriage return unquoted."""
-    spelled = "" if value is None else str(cell(value))
+    """Text that a spreadsheet would run gets a leading apostrophe.
+
+    Python's csv module would leave a carriage return unquoted.
+    """
+    spelled = "" if value is None else str(value)
+    if isinstance(value, str) and _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value):
+        spelled = f"'{value}"
     return quoted(spelled) if _NEEDS_QUOTES.search(spelled) else spelled
 
 

@@ -125,14 +125,15 @@ def _one_set(arrays: dict[str, Any], label: str | None, source: str) -> Matrix:
     return replace(matrix_of(features[0], arrays.get(label or ""), source), arrays=arrays)
 
 
-def read_folder(folder: Path, request: Request) -> Matrix:
+def read_folder(folder: Path, request: Request) -> Iterator[Matrix]:
     """IDX files, named as MNIST's are."""
     test = _read_idx(folder, "t10k", "test")
     if test and request.expected:
-        return test
-    if train := _read_idx(folder, "train"):
-        return replace(train, test=test)
-    raise ValueError(f"{folder} is a folder without IDX files such as train-images-idx3-ubyte")
+        yield test
+    elif train := _read_idx(folder, "train"):
+        yield replace(train, test=test)
+    else:
+        raise ValueError(f"{folder} is a folder without IDX files such as train-images-idx3-ubyte")
 
 
 def _read_idx(folder: Path, *prefixes: str) -> Matrix | None:

@@ -1,7 +1,7 @@
 """Delimited text of any size. Arrow splits it into cells, and every cell stays text."""
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
@@ -17,9 +17,9 @@ from perceptron_torch.data.readers.lines import (
     ONE_COLUMN,
     QUOTED,
     Lines,
-    count_lines,
     open_lines,
     standardize_quotes,
+    unquoted,
 )
 from perceptron_torch.data.schema.numbers import any_number
 from perceptron_torch.inputs.limits import require_table_width
@@ -61,7 +61,7 @@ def read(path: Path, request: Request) -> Iterator[Table]:
                 text += _standardized(more, delimiter, lines)
             if layout.width == 1 and not (text := text.rstrip("\r\n")):
                 return
-            columns = _body(text, delimiter, layout.width, lines)
+            columns = _columns(text, delimiter, layout.width, lines)
             may_be_lines = delimiter == ONE_COLUMN and not layout.names
             if may_be_lines and pc.any(pc.match_substring_regex(columns[0], "[\r\n]")).as_py():
                 raise ValueError(
@@ -86,23 +86,9 @@ def _standardized(text: str, delimiter: str, lines: Lines | None = None) -> str:
     return standardize_quotes(text, delimiter, lines)
 
 
-def _cells(text: str, delimiter: str, width: int, on_other_width: Any = None) -> list[Any]:
-    names, content = list(map(str, range(width))), text.encode()
-    return arrow_csv.read_csv(
-        pa.py_buffer(content),
-        arrow_csv.ReadOptions(column_names=names, block_size=len(content) + 1, use_threads=False),
-        arrow_csv.ParseOptions(
-            delimiter=delimiter,
-            newlines_in_values=True,
-            ignore_empty_lines=width > 1,
-            invalid_row_handler=on_other_width,
-        ),
-        arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
-    ).columns
-
-
-def _body(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
-    ragged = []
+def _columns(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
+    """`text` is the rows that `lines` has read last."""
+    names, content, ragged = list(map(str, range(width))), text.encode(), []
 
     def on_other_width(row: Any) -> str:
         if not row.text.strip(f" \t{delimiter}"):
@@ -111,12 +97,24 @@ def _body(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
         return "error"
 
     try:
-        return _cells(text, delimiter, width, on_other_width)
+        return arrow_csv.read_csv(
+            pa.py_buffer(content),
+            arrow_csv.ReadOptions(
+                column_names=names, block_size=len(content) + 1, use_threads=False
+            ),
+            arrow_csv.ParseOptions(
+                delimiter=delimiter,
+                newlines_in_values=True,
+                ignore_empty_lines=width > 1,
+                invalid_row_handler=on_other_width,
+            ),
+            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+        ).columns
     except pa.ArrowInvalid:
         if not ragged:
             raise
     found = re.search(rf"(?<![^\r\n]){re.escape(ragged[0].text)}[\r\n]", text)
-    line = lines.count - count_lines(text[found.start() if found else 0 :]) + 1
+    line = lines.number_of(text[found.start() if found else 0 :])
     raise ValueError(
         f"{lines.path}: line {line:,} has {ragged[0].actual_columns} cells, but the other rows "
         f"have {width} (split at {delimiter!r})"
@@ -124,19 +122,15 @@ def _body(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
 
 
 def _first_rows(text: str, delimiter: str, most: int, path: Path) -> dict[int, list[str]]:
-    """Each row's place in `text`, and its trimmed cells. Arrow takes one width at a time."""
-    in_quotes = rf"(?<![^{re.escape(delimiter)}\r\n]){QUOTED}"
-    records = re.finditer(rf'(?:[^"\r\n]++|{in_quotes}|")++', text)
-    by_width = defaultdict(list)
+    """Each row's place in `text`, and its trimmed cells. The rows may differ in width."""
+    between, rows = re.escape(delimiter), {}
+    cell = rf"(?:{QUOTED}|[^{between}\r\n]*+)"
+    records = re.finditer(rf"{cell}(?:{between}{cell})*+", text)
     for record in islice((record for record in records if record[0].strip(" ")), most):
-        by_width[re.sub(in_quotes, "", record[0]).count(delimiter) + 1].append(record)
-    rows = {}
-    for width, group in by_width.items():
-        require_table_width(path, width)
-        columns = _cells("".join(record[0] + "\n" for record in group), delimiter, width)
-        for record, *cells in zip(group, *(column.to_pylist() for column in columns), strict=True):
-            rows[record.start()] = [cell.strip() for cell in cells]
-    return dict(sorted(rows.items()))
+        cells = re.findall(rf"({cell}){between}", record[0] + delimiter)
+        require_table_width(path, len(cells))
+        rows[record.start()] = [unquoted(cell).strip() for cell in cells]
+    return rows
 
 
 def _likeliest_delimiter(text: str, request: Request, path: Path) -> str:

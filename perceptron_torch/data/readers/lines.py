@@ -39,10 +39,14 @@ class Lines:
             )
         text += rest
         text += "\n" if text and text[-1] not in "\r\n" else ""
-        self.count += count_lines(text)
+        self.count += _count_lines(text)
         self.characters += len(text)
         require_modest_expansion(self.path, self.characters)
         return text
+
+    def number_of(self, rest: str) -> int:
+        """The number of the line on which `rest`, the end of what was read, begins."""
+        return self.count - _count_lines(rest) + 1
 
 
 @contextmanager
@@ -54,7 +58,11 @@ def open_lines(path: Path, encoding: str | None) -> Iterator[Lines]:
         yield Lines(path, file)
 
 
-def count_lines(text: str) -> int:
+def unquoted(cell: str, mark: str = '"') -> str:
+    return cell[1:-1].replace(2 * mark, mark) if cell.startswith(mark) else cell
+
+
+def _count_lines(text: str) -> int:
     return text.count("\n" if "\n" in text else "\r")
 
 
@@ -83,11 +91,10 @@ def standardize_quotes(text: str, delimiter: str, lines: Lines | None = None) ->
         if is_inside_cell:
             pieces.append(text[done : found.end()])
         elif found["quoted"]:
-            mark = text[at]
-            pieces += before, quoted(found["quoted"][1:-1].replace(2 * mark, mark))
+            pieces += before, quoted(unquoted(found["quoted"], text[at]))
         elif lines and needs_closing and text[at] == '"' and found[0].count('"') == 1:
             raise ValueError(
-                f"{lines.path}: a quote on line {lines.count - count_lines(text[at:]) + 1:,} is "
+                f"{lines.path}: a quote on line {lines.number_of(text[at:]):,} is "
                 f"not closed at the end of a cell, within the limit of {MAX_ROW_CHARACTERS:,} "
                 "characters; close it or remove it"
             )

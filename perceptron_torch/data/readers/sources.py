@@ -3,7 +3,6 @@
 import errno
 import zlib
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
@@ -17,7 +16,8 @@ from perceptron_torch.inputs.limits import require_modest_expansion
 
 TRUTH_TABLES = {"xor": [0, 1, 1, 0], "and": [0, 0, 0, 1], "or": [0, 1, 1, 1]}
 _BUILT_IN = "digits", "iris", "wine", "breast_cancer", "moons", "blobs", "worked_example"
-_READERS: dict[str, Callable[[Path, Request], Iterator[Raw]]] = {
+Reader = Callable[[Path, Request], Iterator[Raw]]
+_READERS: dict[str, Reader] = {
     ".xlsx": workbook.read,
     ".xlsm": workbook.read,
     ".parquet": frames.read_parquet,
@@ -31,7 +31,6 @@ _READERS: dict[str, Callable[[Path, Request], Iterator[Raw]]] = {
 def read_batches(source: str, request: Request) -> Iterator[Raw]:
     """The source's rows in order. One with a test set of its own gives a trained model that."""
     path, names = Path(source).expanduser(), [*_BUILT_IN, *TRUTH_TABLES]
-    suffix = path.suffix.lower()
     if source in names and not path.is_file():
         yield _built_in(source)
         return
@@ -39,21 +38,7 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
         reason = f"no such file or built-in set ({', '.join(names)})"
         raise FileNotFoundError(errno.ENOENT, reason, source)
     try:
-        if path.is_file() and suffix in (".npz", ".xlsx", ".xlsm"):
-            with ZipFile(path) as archive:
-                require_modest_expansion(path, sum(each.file_size for each in archive.infolist()))
-        if path.is_dir():
-            yield arrays.read_folder(path, request)
-        elif not path.is_file():
-            raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it")
-        elif suffix in _READERS:
-            yield from _READERS[suffix](path, request)
-        elif suffix in (".xls", ".ods", ".zip", ".json", ".jsonl", ".pt", ".pkl"):
-            raise ValueError(f"{path}: {path.suffix} files are not read; save it as .csv or .xlsx")
-        elif svmlight.recognises(path, request):
-            yield from svmlight.read(path, request)
-        else:
-            yield from _read_ahead(delimited.read(path, request))
+        yield from _reader(path, request)(path, request)
     except UnicodeError as error:
         raise ValueError(
             f"{path} is not {request.format.encoding or 'UTF-8'} text; save it as CSV UTF-8, or "
@@ -65,13 +50,20 @@ def read_batches(source: str, request: Request) -> Iterator[Raw]:
         raise ValueError(f"{path} cannot be read: {error}") from error
 
 
-def _read_ahead(tables: Iterator[Table]) -> Iterator[Table]:
-    """Another core splits the next block into cells while the caller converts this one's."""
-    with ThreadPoolExecutor(1) as pool:
-        coming = pool.submit(next, tables, None)
-        while (table := coming.result()) is not None:
-            coming = pool.submit(next, tables, None)
-            yield table
+def _reader(path: Path, request: Request) -> Reader:
+    if path.is_dir():
+        return arrays.read_folder
+    if not path.is_file():
+        raise ValueError(f"{path} is a pipe or a device, which cannot be read twice; save it")
+    suffix = path.suffix.lower()
+    if suffix in (".xls", ".ods", ".zip", ".json", ".jsonl", ".pt", ".pkl"):
+        raise ValueError(f"{path}: {path.suffix} files are not read; save it as .csv or .xlsx")
+    if suffix in (".npz", ".xlsx", ".xlsm"):
+        with ZipFile(path) as archive:
+            require_modest_expansion(path, sum(each.file_size for each in archive.infolist()))
+    if suffix in _READERS:
+        return _READERS[suffix]
+    return svmlight.read if svmlight.recognises(path, request) else delimited.read
 
 
 def _built_in(name: str) -> Raw:

@@ -55,39 +55,27 @@ def read(path: Path, request: Request) -> Iterator[Matrix]:
 
 
 def _blocks(path: Path, request: Request) -> Iterator[tuple[Any, list[str]]]:
-    above = 0
+    """Each block's features, and its labels as they are spelled."""
     with open_lines(path, request.format.encoding) as file:
-        while lines := file.read().splitlines():
-            try:
-                x = _parse(lines)
-            except ValueError as error:
-                raise ValueError(f"{path}: line {above + _bad_line(lines) + 1}: {error}") from None
+        while text := file.read():
+            lines = text.splitlines()
             starts = (line.partition("#")[0].split(None, 1) for line in lines)
-            yield x, ["" if ":" in words[0] else words[0] for words in starts if words]
-            above += len(lines)
+            labels = ["" if ":" in words[0] else words[0] for words in starts if words]
+            yield _parse(lines, file.number_of(text), path), labels
 
 
-def _parse(lines: list[str]) -> Any:
+def _parse(lines: list[str], first_line: int, path: Path) -> Any:
     from sklearn.datasets import load_svmlight_file
 
-    too_wide = ValueError(f"a feature's index is past the limit of {MAX_FEATURES:,}")
+    fault = f"a feature's index is past the limit of {MAX_FEATURES:,}"
     try:
         content = io.BytesIO("\n".join(lines).encode())
         x, _ = load_svmlight_file(content, zero_based=True, dtype="f4", multilabel=True)
-    except OverflowError:
-        raise too_wide from None
-    if x.shape[1] > MAX_FEATURES:
-        raise too_wide
-    return x
-
-
-def _bad_line(lines: list[str]) -> int:
-    """The parser does not say where it failed, so find out by halving."""
-    if len(lines) == 1:
-        return 0
-    half = len(lines) // 2
-    try:
-        _parse(lines[:half])
-    except ValueError:
-        return _bad_line(lines[:half])
-    return half + _bad_line(lines[half:])
+        if x.shape[1] <= MAX_FEATURES:
+            return x
+    except (ValueError, OverflowError) as error:
+        fault = str(error) if isinstance(error, ValueError) else fault
+    if half := len(lines) // 2:  # The parser does not say where it failed, so try each half.
+        _parse(lines[:half], first_line, path)
+        _parse(lines[half:], first_line + half, path)
+    raise ValueError(f"{path}: line {first_line}: {fault}")

@@ -1,13 +1,11 @@
 """What to do with each column of a table, decided from its training rows."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from perceptron_torch.data.raw import Table
 from perceptron_torch.data.schema import columns, numbers
@@ -77,11 +75,9 @@ class ColumnFitter:
         self._sample_rows = np.random.default_rng(0).integers(len(self.table), size=32).tolist()
         self._shares = {at: self._number_share(cells[at]) for at in positions}
         numeric = [at for at in positions if self._shares[at] > 0.5 and at not in self.roles]
-        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-            proofs = pool.map(numbers.proven_mark, (cells[at] for at in numeric))
-            self._proofs = {at: mark for at, mark in zip(numeric, proofs, strict=True) if mark}
-            self._proven = set(self._proofs.values())
-            fitted = list(pool.map(self._fit_column, positions))
+        self._proofs = {at: mark for at in numeric if (mark := numbers.proven_mark(cells[at]))}
+        self._proven = set(self._proofs.values())
+        fitted = list(map(self._fit_column, positions))
         texts = [at for at in positions if fitted[at].column.role == TEXT]
         for at in texts:
             column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
