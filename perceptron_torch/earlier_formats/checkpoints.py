@@ -92,6 +92,6 @@ def run_identity(earlier: dict[str, Any], current: dict[str, Any], version: int)
     """Version 1 did not standardise, and described its preprocessing in another way."""
     if version > 1:
         return dict(earlier)
-    known = {"data": [earlier["data"][0], current["data"][1]]}
+    known: dict[str, Any] = {"data": [earlier["data"][0], current["data"][1]]}
     known |= {"model.schedule": "one_cycle"} if earlier.get("model.schedule") == "auto" else {}
     return earlier | known | ({} if current["model.standardize"] else {"model.standardize": False})

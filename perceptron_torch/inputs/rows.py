@@ -144,7 +144,8 @@ def with_stored_columns(x: Tensor, is_wanted: Tensor) -> Tensor:
     marks = np.full(count * len(wanted), 1j, np.complex64)
     starts = np.arange(count + 1) * len(wanted)
     total = given + sparse.csr_array((marks, np.tile(wanted, count), starts), x.shape)
-    return csr(*map(as_rows, (total.indptr, total.indices, total.data.real.copy())), x.shape)
+    total.data = total.data.real.copy()
+    return as_rows(total)
 
 
 def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:

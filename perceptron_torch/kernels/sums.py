@@ -24,16 +24,14 @@ class Sums(NamedTuple):
 
     cells: np.ndarray
     filled: np.ndarray  # Those that are not 0.
-    offsets: np.ndarray  # Σ (cell - origin), which is NaN if any cell is not finite.
-    squares: np.ndarray  # Σ (cell - origin)²
+    offsets: np.ndarray  # Σ (cell - origin)
+    squares: np.ndarray  # Σ (cell - origin)². With clipping, NaN if any cell is not finite.
     lowest: np.ndarray
     highest: np.ndarray
 
     def plus(self, other: "Sums") -> "Sums":
-        added = map(np.add, self[:4], other[:4])
-        return Sums(
-            *added, np.fmin(self.lowest, other.lowest), np.fmax(self.highest, other.highest)
-        )
+        operations = [np.add] * 4 + [np.fmin, np.fmax]
+        return Sums(*(combine(a, b) for combine, a, b in zip(operations, self, other, strict=True)))
 
 
 def column_sums(x: Tensor, order: Tensor | None, window: Window) -> Sums:

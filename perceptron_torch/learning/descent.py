@@ -89,7 +89,7 @@ class SGDMethod:
 
     def start_afresh(self) -> None:
         """In place of the layer's random weights."""
-        prepare_for_sgd(self.network, self.profile.prior() if self.profile.is_multi_label else None)
+        prepare_for_sgd(self.network, self.profile.prior if self.profile.is_multi_label else None)
 
     def new_optimizer(self) -> torch.optim.SGD:
         """Make the optimizer for the weights as they are now placed, with the momentum so far."""
@@ -214,7 +214,7 @@ class SGDMethod:
         if given := self.settings.lr:
             is_mlp = isinstance(network, MultiLayerPerceptron)
             return rates.StepSizes(given, rates.MLP_GRADIENT_LIMIT if is_mlp else None)
-        spread = profile.row_weight()[1]
+        spread = profile.weight_spread
         return rates.automatic_steps(network, profile.row_length, self._step_rows, spread)
 
     @property
@@ -242,7 +242,7 @@ class SGDMethod:
             rows.require_finite(batch.x, among=batch.order)
         weights = None if slab.row_weights is None else rows.converted(slab.row_weights, like)
         if weights is not None and self.settings.lr is None:  # The automatic rate is for weight 1.
-            weights = weights / self.profile.row_weight()[0]
+            weights = weights / self.profile.mean_weight
         return Step(z, rows.converted(slab.signs(self.profile.units), like), weights)
 
     def _current_momenta(self) -> list[Tensor]:

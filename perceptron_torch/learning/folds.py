@@ -16,7 +16,7 @@ from perceptron_torch.learning.rule import RuleMethod
 
 HELD_OUT_ROWS = 1000
 _RARE_ROWS = 50  # Held out of each class that can spare them.
-MOST_FOLDS = 5  # So no fold lacks more than a fifth of a class.
+_FOLDS, _FOLDS_OF_FEW_ROWS = 5, 3  # On few rows, each fold's Python costs more than its training.
 _REVISIT = 8  # A settled row is visited in one epoch of so many.
 ROWS_PER_CALL = 1 << 18  # An epoch of tiny data is quicker than a Python call.
 _JOINING_SHARE = 10  # The held-out rows join about this many times as many rows.
@@ -79,9 +79,10 @@ def held_out_parts(rows: Rows, seed: int, most_folds: int) -> list[np.ndarray]:
     strides = np.full(len(counts), count / HELD_OUT_ROWS)
     if members is None:
         strides = strides.clip(max=counts / min(_RARE_ROWS, HELD_OUT_ROWS / len(counts)))
-    strides = np.maximum(MOST_FOLDS, strides).astype(int)
+    folds = _FOLDS if len(rows) >= HELD_OUT_ROWS else _FOLDS_OF_FEW_ROWS
+    strides = np.maximum(folds, strides).astype(int)
     starts, parts = counts.cumsum() - counts, []
-    for fold in range(min(most_folds, math.ceil(MOST_FOLDS * HELD_OUT_ROWS / count))):
+    for fold in range(min(most_folds, folds, math.ceil(folds * HELD_OUT_ROWS / count))):
         spans = zip(starts, counts, strides, strict=True)
         # A class's only row has to stay.
         part = [dealt[at : at + n][(fold - at) % step :: step] for at, n, step in spans if n > 1]

@@ -15,28 +15,19 @@ from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.learning.calibration import Scored
-from perceptron_torch.learning.folds import MOST_FOLDS, Fold, Rows, held_out_parts
+from perceptron_torch.learning.folds import Fold, Rows, held_out_parts
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import RuleMethod
 from perceptron_torch.learning.states import moved, prefixed, under
 
-_GROWTH = 1.5  # Of the epochs, from one review to the next.
 _JOINING = 1 / 3  # As a share of the chosen epochs.
 _JOINED_SHARE = 0.6  # Of the model. The rest is the best review's weights, which steady it.
 _FOLD_WEIGHTS = 1 << 24  # The most that all folds have together.
 _MOST_ROWS = 4000  # Of a validation loader.
 _FIRST_VISITS = 1000  # Before the first review.
 _PLAIN_STATE = "best_loss", "best_epoch", "latest_epoch"
-
-
-def next_review(epochs: int, rows: int) -> int:
-    """The first epoch after this many at which the held-out rows are scored."""
-    review = max(1, _FIRST_VISITS // rows)
-    while review <= epochs:
-        review = math.ceil(_GROWTH * review)
-    return review
 
 
 def sample_of(batches: Iterable[Batch], ranks: Ranks) -> Batch | None:
@@ -71,7 +62,7 @@ class Judge:
         """`None` if no row can be spared. `is_alone` is false in a distributed job."""
         is_lone_rule = is_alone and isinstance(learner.method, RuleMethod)
         room = _FOLD_WEIGHTS // (learner.profile.units * learner.profile.features)
-        parts = held_out_parts(rows, seed, min(MOST_FOLDS, max(1, room)) if is_lone_rule else 1)
+        parts = held_out_parts(rows, seed, max(1, room) if is_lone_rule else 1)
         if not parts:
             return None
         learners = [learner, *(learner.twin() for _ in parts[1:])]
@@ -89,6 +80,16 @@ class Judge:
             given = 1 if batch.row_weights is None else batch.visited(batch.row_weights)
             batches.append(replace(batch, row_weights=torch.tensor(shares[classes[part]] * given)))
         return cls(folds, batches)
+
+    def next_review(self, epochs: int) -> int:
+        """The first epoch after this many at which the judging rows are scored."""
+        learner = self.folds[0].learner
+        rows, review = learner.profile.rows, max(1, _FIRST_VISITS // learner.profile.rows)
+        while review <= epochs:
+            # A short epoch costs less than its review, so the first gaps are wider.
+            is_early = review * rows < learner.method.fewest_visits
+            review += review if is_early else math.ceil(review / 2)
+        return review
 
     def review(self, epoch: int) -> float:
         """Returns the log loss of the calibrated scores."""

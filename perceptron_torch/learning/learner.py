@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -138,7 +137,7 @@ class Learner:
         except ValueError:
             rows.require_finite(whole.x, among=whole.order)
             raise
-        return Scored.of(scores.div_(size_of(kept)), batch, self.profile.prior() * self.moves_bias)
+        return Scored.of(scores.div_(size_of(kept)), batch, self.profile.prior * self.moves_bias)
 
     def add_evidence(self, scored: Scored) -> None:
         earlier = [self.evidence] if self.evidence else []
@@ -163,9 +162,10 @@ class Learner:
         return size_of(kept) / factor
 
     def twin(self) -> Self:
-        """One with weights of its own, and the same profile."""
+        """For the rule: one with weights of its own, and the same profile."""
         twin = copy.copy(self)
-        twin.method = copy.deepcopy(self.method, {id(self.profile): self.profile})
+        twin.method = copy.copy(self.method)
+        twin.method.load_state_dict(moved(self.method.state_dict(), self.profile.like))
         return twin
 
     def trains_like(self, state: dict[str, Any]) -> bool:
@@ -240,4 +240,4 @@ def _from_raw(raw: Sequence[Tensor], standardizer: Standardizer | None) -> Seque
 def size_of(parameters: Sequence[Tensor]) -> float:
     """How large the scores are, as far as that depends on the output units."""
     output = parameters[-2:] if parameters[-1].dim() == 1 else parameters[-1:]
-    return float(np.hypot.reduce([float(torch.linalg.vector_norm(t)) for t in output])) or 1.0
+    return math.hypot(*map(torch.linalg.vector_norm, output)) or 1.0

@@ -28,8 +28,10 @@ class Orders:
 
     def sample(self, count: int, most: int) -> Tensor:
         """Up to `most` of the row numbers, drawn at random."""
+        if count <= most:
+            return torch.arange(count)
         random = np.random.default_rng((self.seed or 0) % 2**64)
-        return torch.from_numpy(random.choice(count, min(count, most), replace=False))
+        return torch.from_numpy(random.choice(count, most, replace=False))
 
 
 FILE_ORDER = Orders(None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import reduce
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,7 +19,7 @@ from perceptron_torch.learning.states import prefixed, under
 
 # A stream keeps its first rows, and measures them anew until they are enough to tell a wild cell.
 _FIRST_ROWS, _FIRST_CELLS = 256, 1 << 19
-_STALE_SHARE = 1 / 16  # A stream's scaling is renewed once this share of its rows is newer.
+_STALE_SHARE = 1 / 4  # A stream's scaling is renewed once this share of its rows is newer.
 
 
 @dataclass(eq=False)
@@ -43,9 +43,7 @@ class Profile:
 
     def __post_init__(self) -> None:
         self.moments = Moments(*np.zeros((3, self.features if self.measures else 0)))
-        # The mean over all rows of the row weight and of its square, counting only each class's
-        # rows. With several labels a row, the last column counts all rows.
-        self.weight_moments = np.zeros((2, max(2, self.units) + 1))
+        self._weigh(np.zeros((2, max(2, self.units) + 1)))
         self.standardizer: Standardizer | None = None
         self.row_length = 0.0  # The mean ‖z‖² of the rows as training sees them.
         self.row_values = 1.0  # The same, counted in features of the usual size.
@@ -74,7 +72,7 @@ class Profile:
         self.rows = ranks.sum(self.rows)
         if self.rows == 0:
             raise ValueError(NO_ROWS)
-        self.weight_moments = self._rounded(ranks.sum(totals[0]) / self.rows)
+        self._weigh(ranks.sum(totals[0]) / self.rows)
         self.is_surveyed = True
         self._renew_scaling()
 
@@ -87,8 +85,7 @@ class Profile:
         latest, is_new = self._weight_sums(batch) / count, True
         if self.measures:
             is_new = self._observe_features(batch, share, forgets=self.rows > memory)
-        self.weight_moments += share * (latest - self.weight_moments)
-        self.weight_moments = self._rounded(self.weight_moments)
+        self._weigh(self.weight_moments + share * (latest - self.weight_moments))
         self.is_multi_label = batch.classes() is None
         self.rows, self.stale_rows = self.rows + count, self.stale_rows + count
         if is_new or self.stale_rows >= _STALE_SHARE * min(self.rows, memory):
@@ -99,9 +96,10 @@ class Profile:
         if ranks.count == 1 or self.is_surveyed:
             return
         others = ranks.gather((self.moments, self.weight_moments))
-        shares = enumerate((moments for moments, _ in others[1:]), 2)
-        self.moments = reduce(lambda m, new: m.merged(new[1], 1 / new[0]), shares, others[0][0])
-        self.weight_moments = np.mean([weights for _, weights in others], axis=0)
+        self.moments = others[0][0]
+        for count, (moments, _) in enumerate(others[1:], 2):
+            self.moments = self.moments.merged(moments, 1 / count)
+        self._weigh(np.mean([weights for _, weights in others], axis=0))
         self._renew_scaling()
 
     def weighted(self, batch: Batch) -> Batch:
@@ -128,17 +126,7 @@ class Profile:
             return False
         return bool((shares[classes[0]] / shares[-1]) ** len(batch) < 1e-9)
 
-    def row_weight(self) -> tuple[float, float]:
-        """The mean weight, class weights included, and the mean square of the weights over it.
-
-        The second is 1 for equal weights, and says how many times fewer the rows count as.
-        """
-        weights, squares = self.weight_moments[:, -1]
-        if self.class_weight is not None:
-            table = self._class_weights()
-            weights, squares = (self.weight_moments[:, :-1] * [table, table**2]).sum(axis=1)
-        return (float(weights), float(squares / weights**2)) if weights else (1.0, 1.0)
-
+    @cached_property
     def prior(self) -> np.ndarray:
         """The scores (units,) that say only how frequent each class or label is."""
         totals, whole = self.weight_moments[0, :-1], self.weight_moments[0, -1] or 1.0
@@ -162,7 +150,7 @@ class Profile:
         for name in _PLAIN_STATE:
             setattr(self, name, state[name])
         self.moments = Moments(**{k: _on_host(v) for k, v in under("moments", state).items()})
-        self.weight_moments = _on_host(state["weight_moments"])
+        self._weigh(_on_host(state["weight_moments"]))
         self.first_rows = list(under("first_rows", state).values())
         standardizer = under("standardizer", state)
         self.standardizer = Standardizer(**standardizer) if standardizer else None
@@ -187,29 +175,41 @@ class Profile:
             )
             moments = earlier.merged(latest, share * ~(is_silent & forgets))
         self.moments = Moments(*map(self._rounded, moments.arrays().values()))
-        return is_early or np.count_nonzero(moments.deviation) > np.count_nonzero(earlier.deviation)
+        return is_early or bool(moments.deviation[earlier.deviation == 0].any())
 
     def _renew_scaling(self) -> None:
         self.stale_rows, moments = 0, self.moments
         if not self.standardizes:
-            self.row_length = _to_12_bits(moments.squares_about(0).sum())
+            self.row_length = float(_to_12_bits(moments.squares_about(0).sum()))
             self.row_values = float(self.features)
             return
         center, size = moments.center_and_size(self.centres)
         # A feature that varies only in its last bits is rounding noise, not to be magnified.
         is_noise = size < 16 * torch.finfo(self.like.dtype).eps * np.abs(center)
         size = np.where(is_noise, np.abs(center), size).clip(min=torch.finfo(self.like.dtype).tiny)
-        self.row_values = max(1.0, _to_12_bits((moments.squares_about(center) / size**2).sum()))
-        shrinking = _to_12_bits(min(1.0, self.longest / self.row_values) ** 0.5)
-        self.row_length = _to_12_bits(self.row_values * shrinking**2)
+        self.row_values = float(
+            _to_12_bits(max(1, (moments.squares_about(center) / size**2).sum()))
+        )
+        self.row_length = min(self.longest, self.row_values)
+        shrinking = (self.row_length / self.row_values) ** 0.5
         scale = _to_12_bits(shrinking / size)
-        center = np.where(
-            moments.deviation > 0, np.round(center * scale * 4096) / 4096 / scale, center
-        )
-        tensors = (
-            torch.from_numpy(a).to(self.like.dtype).to(self.like.device) for a in (center, scale)
-        )
-        self.standardizer = Standardizer(next(tensors), next(tensors), CLIP * shrinking)
+        steps = np.rint(center * scale * 4096) / 4096  # The centre is rounded too, unless constant.
+        center = np.where(moments.deviation > 0, steps / scale, center)
+        tensors = rows.converted(torch.from_numpy(np.stack([center, scale])), self.like)
+        self.standardizer = Standardizer(tensors[0], tensors[1], CLIP * shrinking)
+
+    def _weigh(self, moments: np.ndarray) -> None:
+        """`moments` are the means of the row weight and of its square, with a column that counts
+        only the rows of each class or label, and a last one for all."""
+        self.weight_moments = self._rounded(moments)
+        weight, square = self.weight_moments[:, -1]
+        if self.class_weight is not None:
+            table = self._class_weights()
+            weight, square = (self.weight_moments[:, :-1] * [table, table**2]).sum(axis=1)
+        self.mean_weight = float(weight) or 1.0  # Class weights included.
+        # How many times fewer the rows count as, for being of unequal weight.
+        self.weight_spread = float(square) / self.mean_weight**2 or 1.0
+        vars(self).pop("prior", None)
 
     def _weight_sums(self, batch: Batch) -> np.ndarray:
         weights, classes = batch.visited(batch.row_weights), batch.classes()
@@ -246,8 +246,7 @@ _PLAIN_STATE = (
 def _to_12_bits(values: Any) -> Any:
     """Rounded, so that the order in which the rows were summed leaves no trace."""
     mantissas, exponents = np.frexp(values)
-    rounded = np.ldexp(np.round(mantissas * 4096) / 4096, exponents)
-    return rounded if np.ndim(values) else float(rounded)
+    return np.ldexp(np.rint(mantissas * 4096), exponents - 12)
 
 
 def _on_host(tensor: Tensor) -> np.ndarray:

@@ -23,16 +23,11 @@ DEFAULT_LR = 0.5
 # learn too slowly for unequal classes. So wide rows are scaled down to the length of this many.
 LONGEST_ROW = 16
 MARGIN = 3  # In updates. One update adds 2 · lr · ‖x‖² to its own row's score.
-_NOISE = 1
-_FINE_VALUES = 64  # Narrower rows are cheap, so they afford more noise, which makes steps finer.
-_FEWEST_VISITS = 20_000  # Before training may end.
+_STREAM_STRIDE = 2.5
+_FINE_VALUES = 64  # The noise is one update. Narrower rows are cheap, and afford more of it.
+_FEWEST_VISITS = 12_000  # Before training may end.
 _FINE_EPOCHS, _LONGEST_STRIDE = 4, 16.0
 _SETTLED = 3  # A row that is this many noises past the margin seldom calls for an update.
-
-
-def automatic_margin(profile: Profile, lr: float) -> float:
-    """Unequal row weights widen it, or each heavy row would throw the weights off."""
-    return MARGIN * 2 * lr * profile.row_length * math.prod(profile.row_weight())
 
 
 class RuleMethod:
@@ -58,12 +53,15 @@ class RuleMethod:
 
     def rule(self, standardizes: bool = True) -> Rule:
         settings, profile = self.settings, self.profile
-        automatic = automatic_margin(profile, self.lr)
-        margin = automatic if isinstance(settings.margin, str) else settings.margin
-        noise = settings.noise
-        if isinstance(noise, str):
+        # Unequal row weights widen both, or each heavy row would throw the weights off.
+        update = 2 * self.lr * profile.row_length * profile.mean_weight * profile.weight_spread
+        if profile.is_surveyed:
             fineness = max(1.0, _FINE_VALUES / profile.row_values)
-            noise = settings.is_automatic * automatic * _NOISE / MARGIN * fineness
+        else:  # A stream's rows may never come again, so each must teach more.
+            update, fineness = update / _STREAM_STRIDE, 1.0
+        margin = MARGIN * update if isinstance(settings.margin, str) else settings.margin
+        noise = settings.noise
+        noise = settings.is_automatic * fineness * update if isinstance(noise, str) else noise
         standardizer = profile.standardizer if standardizes else None
         return Rule(
             self.lr * self.stride, margin, settings.multiclass, standardizer, noise, self.seed
@@ -76,7 +74,7 @@ class RuleMethod:
 
     @property
     def fewest_visits(self) -> float:
-        return _FEWEST_VISITS * self.profile.row_weight()[1]
+        return _FEWEST_VISITS * self.profile.weight_spread
 
     def most_epochs(self, rows: int) -> int:
         is_judged = self.settings.is_automatic and self.settings.patience is not None
@@ -100,7 +98,7 @@ class RuleMethod:
     def start_afresh(self) -> None:
         """The noise makes scores into log odds, so the bias can start at the classes' shares."""
         if self.weights.bias is not None and self.settings.is_automatic:
-            self.weights.bias.copy_(torch.from_numpy(self.rule().noise * self.profile.prior()))
+            self.weights.bias.copy_(torch.from_numpy(self.rule().noise * self.profile.prior))
 
     def pace(self, epochs: int) -> None:
         """Rows that still gain after this many epochs are clean enough for longer steps."""
@@ -139,7 +137,7 @@ class RuleMethod:
 
     def scores(self, z: Tensor, parameters: Sequence[Tensor]) -> Tensor:
         backend = "auto" if self.settings.backend == "reference" else self.settings.backend
-        return kernels.scores(z, *parameters, backend=backend)  # type: ignore[misc]
+        return kernels.scores(z, parameters[0], parameters[1] if parameters[1:] else None, backend)
 
     def threads(self) -> AbstractContextManager[None]:
         """Beside the CPU kernel, torch has only small jobs."""

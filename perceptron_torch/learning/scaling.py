@@ -143,7 +143,7 @@ def _sums_of(
             continue
         if window is None:
             origin = ranks.gather(_usual_row(part))[0]
-            window = Window(origin, origin - np.inf, origin + np.inf, clips=False)
+            window = Window(origin, origin - np.inf, origin + np.inf, clips=True)
         sums = column_sums(part.x, part.order, window)
         if not np.isfinite(sums.squares).all():
             rows.require_finite(part.x, among=part.order)

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.rows import row_bytes
-from perceptron_torch.learning import judge
 from perceptron_torch.learning.calibration import rows_to_keep
 from perceptron_torch.learning.descent import Descend, SGDMethod
 from perceptron_torch.learning.folds import ROWS_PER_CALL, Fold, Rows
@@ -171,7 +170,7 @@ class Training:
             verdict = learner.scored(fold.rows.gathered(some, learner), self.own_kept())
             learner.add_evidence(verdict)
         self.fold = self.judge = None
-        return verdict is None or verdict.beats_guessing(learner.profile.prior())
+        return verdict is None or verdict.beats_guessing(learner.profile.prior)
 
     def kept(self) -> list[Tensor]:
         """New tensors with the weights to predict by, for raw rows."""
@@ -241,10 +240,7 @@ class Training:
         if self.learner.method.keep == "best" or (self.judge and self.settings.patience != "auto"):
             return 1
         if self.judge:
-            return (
-                judge.next_review(self.stopping.epochs, self.learner.profile.rows)
-                - self.stopping.epochs
-            )
+            return self.judge.next_review(self.stopping.epochs) - self.stopping.epochs
         patience = self._patience(count)
         return math.inf if patience is None else patience - self.stopping.stale_epochs
 

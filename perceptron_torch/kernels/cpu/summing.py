@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from perceptron_torch.kernels.cpu.pool import in_threads
 from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, emitter
 from perceptron_torch.kernels.sums import Sums, Window
 
-_ROWS_AT_ONCE = 4  # Their sums stay in registers.
+_ROWS_AT_ONCE = 8  # Their sums stay in registers.
 
 
 def column_sums(x: Tensor, order: Tensor, window: Window) -> Sums:
@@ -44,14 +45,14 @@ def column_sums(x: Tensor, order: Tensor, window: Window) -> Sums:
     return reduce(Sums.plus, in_threads(add_share, len(shares)))
 
 
-def _row_adder(count: int) -> Any:
+def _row_adder(count: int, clips: bool) -> Any:
     """Adds the rows `x[order[place : place + count]]`."""
 
-    def emit(builder: Any, table: Array, x: Array, order: Array, place: Any, *rest: Any) -> None:
-        (bounds, clips), vectors = rest, Vectors(builder, table.dtype)
+    def emit(builder: Any, table: Array, x: Array, order: Array, place: Any, bounds: Array) -> None:
+        vectors = Vectors(builder, table.dtype)
         sources = [x.row_at(order, builder.add(place, I64(i))) for i in range(count)]
         lines = [table.address(I64(i)) for i in range(len(Sums._fields))]
-        one = vectors.splat(vectors.element(1))
+        zero, one = vectors.zero, vectors.splat(vectors.element(1))
         for offset, mask in vectors.sweep(table.shape[1]):
             origin, low, high = (
                 vectors.load(bounds, bounds.address(I64(i)), offset, mask) for i in range(3)
@@ -60,38 +61,46 @@ def _row_adder(count: int) -> Any:
             for source in sources:
                 given = vectors.load(x, source, offset, mask)
                 cell = vectors.smaller(vectors.larger(given, low), high)
-                counts = builder.or_(builder.fcmp_ordered("==", cell, given), vectors.splat(clips))
-                is_filled = builder.and_(counts, builder.fcmp_ordered("!=", cell, vectors.zero))
-                cell = builder.select(counts, cell, origin)
-                away = vectors.multiply_add(given, vectors.zero, builder.fsub(cell, origin))
-                sums = Sums(
-                    builder.fadd(sums.cells, builder.select(counts, one, vectors.zero)),
-                    builder.fadd(sums.filled, builder.select(is_filled, one, vectors.zero)),
+                away = builder.fsub(cell, origin)
+                filled = builder.select(builder.fcmp_unordered("!=", cell, zero), one, zero)
+                added = Sums(
+                    builder.fadd(sums.cells, one),
+                    builder.fadd(sums.filled, filled),
                     builder.fadd(sums.offsets, away),
-                    vectors.multiply_add(away, away, sums.squares),
-                    builder.select(counts, vectors.smaller(cell, sums.lowest), sums.lowest),
-                    builder.select(counts, vectors.larger(cell, sums.highest), sums.highest),
+                    vectors.multiply_add(
+                        away, vectors.multiply_add(given, zero, away), sums.squares
+                    ),
+                    vectors.smaller(sums.lowest, cell),
+                    vectors.larger(sums.highest, cell),
+                )
+                counts = cgutils.true_bit if clips else builder.fcmp_unordered("==", cell, given)
+                sums = Sums(
+                    *(builder.select(counts, *pair) for pair in zip(added, sums, strict=True))
                 )
             for line, value in zip(lines, sums, strict=True):
                 vectors.store(value, line, offset, mask)
 
     @intrinsic
-    def add_rows(_, table, x, order, place, bounds, clips):  # type: ignore[no-untyped-def]
-        return emitter(types.none(table, x, order, types.int64, bounds, types.boolean), emit)
+    def add_rows(_, table, x, order, place, bounds):  # type: ignore[no-untyped-def]
+        return emitter(types.none(table, x, order, types.int64, bounds), emit)
 
     return add_rows
 
 
-_add_several_rows, _add_one_row = _row_adder(_ROWS_AT_ONCE), _row_adder(1)
+_clip_several, _clip_one = _row_adder(_ROWS_AT_ONCE, clips=True), _row_adder(1, clips=True)
+_filter_one = _row_adder(1, clips=False)
 
 
 @compiled
 def _add_dense(table: Any, x: Any, order: Any, bounds: Any, clips: bool) -> None:
-    whole = len(order) - len(order) % _ROWS_AT_ONCE
+    whole = len(order) - len(order) % _ROWS_AT_ONCE if clips else 0
     for place in range(0, whole, _ROWS_AT_ONCE):
-        _add_several_rows(table, x, order, place, bounds, clips)
+        _clip_several(table, x, order, place, bounds)
     for place in range(whole, len(order)):
-        _add_one_row(table, x, order, place, bounds, clips)
+        if clips:
+            _clip_one(table, x, order, place, bounds)
+        else:
+            _filter_one(table, x, order, place, bounds)
 
 
 @helper
@@ -99,7 +108,7 @@ def _add_cell(table: Any, at: int, given: float, times: int, bounds: Any, clips:
     origin, low, high = bounds[:, at]
     cells, filled, offsets, squares, lowest, highest = table
     cell = min(max(given, low), high)
-    offsets[at] += 0 * given
+    squares[at] += 0 * given
     if times and (clips or cell == given):
         cells[at] += times
         filled[at] += times * (cell != 0)
