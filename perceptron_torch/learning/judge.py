@@ -15,8 +15,8 @@ from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.learning.calibration import Scored
-from perceptron_torch.learning.folds import Fold, Rows, held_out_parts
-from perceptron_torch.learning.learner import Learner
+from perceptron_torch.learning.folds import HELD_OUT_ROWS, Fold, Rows, held_out_parts
+from perceptron_torch.learning.learner import Learner, size_of
 from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import RuleMethod
@@ -116,7 +116,9 @@ class Judge:
 
     def join(self, seed: int) -> None:
         """Each fold goes on from its best weights, with its held-out rows among the others."""
-        means: list[Tensor] = []
+        first, means = self.folds[0], list[Tensor]()
+        some = first.places[Orders(seed).sample(len(first.places), HELD_OUT_ROWS // 4).numpy()]
+        sample = first.rows.gathered(torch.from_numpy(some), first.learner)
         for count, fold in enumerate(self.folds, 1):
             fold.learner.method.start_from(fold.best)
             fold.learner.method.pace(0)
@@ -125,6 +127,12 @@ class Judge:
             pairs = zip(fold.learner.method.kept(), fold.best, strict=True)
             joined = [later.lerp_(best, 1 - _JOINED_SHARE) for later, best in pairs]
             means = [m.lerp_(t, 1 / count) for m, t in zip(means or joined, joined, strict=True)]
+        if means[-1].dim() == 1:  # The calibration holds only if each unit's mean score stays.
+            before, after = (
+                first.learner.method.scores(sample.x, each).mean(dim=0) / size_of(each)
+                for each in (first.best, means)
+            )
+            means[-1] += (before - after) * size_of(means)
         self.go_back(means)
 
     def state_dict(self) -> dict[str, Any]:
