@@ -110,6 +110,7 @@ def test_ordinary_ways_of_saving(read, way):
         (CLEAN.encode("cp1252"), "not UTF-8.*data.encoding"),
         (CLEAN.replace("bill", "mass"), "2 columns named 'mass'"),
         ("a,y\n-,-\n" + "1,1\n2,0\n" * 9, "data row 1 has '-'"),
+        ("a,y\n" + "1,1\n2,0\n" * 9 + "27,9\n", "data row 19 has '9'.*totals"),
         ("% birds\n@RELATION birds\n@attribute a {u, v}\n@data\n" + BODY, "ARFF or KEEL"),
         (HEADER, "no rows"),
         ("", "no rows"),

@@ -40,7 +40,8 @@ class Split:
         checksum, given = 0, [each for each in (self.weights, self.groups) if each is not None]
         for tensor in chain(self._cells(), [self.y, self.source_rows], given):
             for part in rows.slabs(len(tensor), 8 * max(1, tensor[:1].numel())):
-                checksum = zlib.crc32(tensor[part].contiguous().view(torch.uint8).numpy(), checksum)
+                content = tensor[part].contiguous().view(torch.uint8).numpy()
+                checksum = zlib.crc32(content.data, checksum)
         return checksum
 
     def _cells(self) -> Iterable[Tensor]:

@@ -75,8 +75,9 @@ class ColumnFitter:
         self._sample_rows = np.random.default_rng(0).integers(len(self.table), size=32).tolist()
         self._shares = {at: self._number_share(cells[at]) for at in positions}
         numeric = [at for at in positions if self._shares[at] > 0.5 and at not in self.roles]
-        self._proofs = {at: mark for at in numeric if (mark := numbers.proven_mark(cells[at]))}
-        self._proven = set(self._proofs.values())
+        self._proofs = {at: numbers.proven_mark(cells[at]) for at in numeric}
+        proven = set(self._proofs.values()) - {None}
+        self._common_mark = proven.pop() if len(proven) == 1 else None
         fitted = list(map(self._fit_column, positions))
         texts = [at for at in positions if fitted[at].column.role == TEXT]
         for at in texts:
@@ -126,8 +127,7 @@ class ColumnFitter:
                 fitted.notes += [f"{name} looks like numbers, but {min(sample)[:40]!r} is not one"]
             return fitted
 
-        proof = self._proofs.get(position) or (min(self._proven) if len(self._proven) == 1 else "")
-        decimal = self.settings.decimal or proof
+        decimal = self.settings.decimal or self._proofs.get(position) or self._common_mark
         column = Column(name, NUMBER, decimal=decimal or ".")
         values, strays = numbers.parse(cells, column.decimal, self.settings.missing)
         if strays.any() and (mixed := self._fit_mixed(position, values, strays)):
