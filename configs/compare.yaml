@@ -7,14 +7,12 @@ contenders:
   - name: plain rule
     model: {kind: perceptron, margin: null, keep: last}
   - name: averaged rule
-    model: {kind: perceptron, margin: auto, keep: average}
+    model: {kind: perceptron}
   - name: pocket
     model: {kind: perceptron, margin: null, keep: best}
   - name: minimum distance
     model: {kind: class_means}
   - name: sigmoid SGD
     model: {kind: sigmoid}
-    max_epochs: 20
   - name: MLP
     model: {kind: mlp, hidden_sizes: [128], activation: relu}
-    max_epochs: 12

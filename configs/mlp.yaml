@@ -6,5 +6,3 @@ model:
   kind: mlp
   hidden_sizes: [128]
   activation: relu
-trainer:
-  max_epochs: 400

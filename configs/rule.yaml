@@ -4,5 +4,3 @@ data:
   validation_fraction: 0  # Training holds out rows of its own, which choose the epochs.
 model:
   kind: perceptron
-trainer:
-  max_epochs: 400

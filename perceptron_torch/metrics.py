@@ -15,6 +15,7 @@ from torchmetrics import classification
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
 from perceptron_torch.functional import class_indices
+from perceptron_torch.learning.ranks import Ranks
 
 MAX_CONFUSION_CLASSES = 4096  # Beyond this a square matrix outgrows the model.
 TOP_CLASSES = 5
@@ -215,7 +216,4 @@ class _Confusion(classification.MulticlassConfusionMatrix):
 
 def _from_all_ranks(state: Tensor, group: Any = None) -> list[Any]:
     """The states are on the CPU, which NCCL can send only as objects."""
-    states = [None] * dist.get_world_size(group)
-    with torch.inference_mode(False):  # Some back ends cannot write into inference tensors.
-        dist.all_gather_object(states, state, group)
-    return states
+    return Ranks(dist.get_world_size()).gather(state)

@@ -30,7 +30,8 @@ def check_models():
     for settings in [
         ModelSettings(mix_rows=100),
         ModelSettings(mix_rows=100, keep="best"),
-        ModelSettings("sigmoid", batch_size=32),
+        ModelSettings("sigmoid"),
+        ModelSettings("sigmoid", batch_size=32, patience=None),
         ModelSettings("mlp", batch_size=32, keep="best"),
     ]:
         options = {"accelerator": "cpu", "max_epochs": 6}
@@ -39,8 +40,12 @@ def check_models():
         fit = ModelJob(dataset, settings, trainer, seed=0).run()
         assert_same_bits(*from_both(fit.model.layer.state_dict()))
         assert fit.judge(dataset.test)[0].accuracy > 0.9
-        alone = fit.judge(dataset.validation)[0].confusion
-        assert torch.equal(trainer.lightning_module.quality["val"].confusion, alone)
+        together = trainer.lightning_module.quality["val"].confusion
+        assert together.sum() == len(dataset.validation)
+        if fit.held_out_accuracy is None:  # Otherwise held-out rows joined after the validation.
+            assert torch.equal(together, fit.judge(dataset.validation)[0].confusion)
+        else:
+            assert from_both(fit.held_out_accuracy)[0] == fit.held_out_accuracy > 0.85
 
 
 def on_two_ranks(epochs, **options):
@@ -54,6 +59,22 @@ def check_a_users_loader():
         on_two_ranks(5).fit(module, lightning_setup.loader(x, y, batch_size=16))
         assert_same_bits(*from_both(layer.state_dict()))
         assert (layer.predict(x) == y).float().mean() > 0.85
+
+
+def check_a_users_validation_loader_as_the_judge():
+    torch.manual_seed(0)
+    y = torch.arange(6000) % 3
+    x = torch.randn(6000, 200) + 0.06 * torch.randn(3, 200)[y]
+    training = lightning_setup.loader(x[:4000], y[:4000], batch_size=200)
+    validation = lightning_setup.loader(x[4000:], y[4000:], batch_size=200)
+    for layer, options in (Perceptron(200, 3), {}), (SigmoidPerceptron(200, 3), {"batch_size": 20}):
+        module = PerceptronModule(layer, **options)
+        on_two_ranks(50).fit(module, training, validation)
+        assert_same_bits(*from_both([layer.state_dict(), len(module.history)]))
+        assert module.stop_reason == "plateau" and len(module.history) < 20
+        accuracy = float((layer.predict(x[4000:]) == y[4000:]).float().mean())
+        assert module.history[-1]["validation_accuracy"] == pytest.approx(accuracy)
+        assert accuracy > 0.5
 
 
 def check_the_probe_callback():
@@ -113,6 +134,7 @@ if __name__ == "__main__":
     with quiet_lightning():
         check_models()
         check_a_users_loader()
+        check_a_users_validation_loader_as_the_judge()
         check_the_probe_callback()
     check_the_rule_in_a_users_own_job(dist.get_rank())
     Path(f"rank{dist.get_rank()}.ok").touch()

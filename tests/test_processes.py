@@ -21,9 +21,9 @@ def test_two_ranks_agree(tmp_path):
 
 
 def test_trainer_devices_writes_one_folder(tmp_path):
-    line = "--config rule --data.source iris --trainer.accelerator cpu --trainer.devices 2".split()  # noqa: SIM905
+    line = "--config sigmoid --data.source wine --trainer.accelerator cpu --trainer.devices 2"
     printed = subprocess.run(
-        TRAIN + line, cwd=tmp_path, capture_output=True, text=True, timeout=240
+        TRAIN + line.split(), cwd=tmp_path, capture_output=True, text=True, timeout=240
     )
     assert printed.returncode == 0 and printed.stdout.count("Saved in") == 1, printed.stderr
     (run,) = (tmp_path / "runs").iterdir()
@@ -63,6 +63,24 @@ def test_a_stopped_run_resumes_to_the_same_bits(cli, options, stop):
         Path("stopped/model.safetensors").read_bytes()
         == Path("whole/model.safetensors").read_bytes()
     )
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_forked_ranks_hand_their_parent_the_label_style_and_the_history(tmp_path):
+    program = """
+import torch
+from lightning_setup import X, loader, trainer
+from perceptron_torch import Perceptron, PerceptronModule
+
+y, module = (X[:, 0] > 0).long(), PerceptronModule(Perceptron(7, 1))
+trainer(3, devices=2, strategy="ddp_fork").fit(module, loader(y=y))
+predicted = torch.cat(trainer(1).predict(module, loader(y=y)))
+assert predicted.unique().tolist() == [0, 1] and (predicted == y).float().mean() > 0.9
+assert [epoch["epoch"] for epoch in module.history] == [1, 2, 3]
+"""
+    find_helpers = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
+    command = [sys.executable, "-c", find_helpers + program]
+    subprocess.run(command, cwd=tmp_path, check=True, timeout=120)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")

@@ -14,9 +14,9 @@ import torch
 from perceptron_torch import __version__
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.metrics import Quality
-from perceptron_torch.training.config_files import SHIPPED
 from perceptron_torch.training.one_model import TrainedModel
-from perceptron_torch.training.trials import CompareSettings, Contender, Trial, TrialPlan
+from perceptron_torch.training.settings import SHIPPED
+from perceptron_torch.training.trials import CompareSettings, Contender, TrialPlan
 
 __all__ = ["CompareSettings", "Comparison", "Contender", "compare"]
 
@@ -34,17 +34,14 @@ class Comparison:
     examples: dict[str, tuple[TrainedModel, Quality]]
 
     @classmethod
-    def of(cls, plan: TrialPlan, trials: list[Trial]) -> Self:
+    def of(cls, plan: TrialPlan, runs: list[dict[str, Any]]) -> Self:
         settings, dataset = plan.settings, plan.first_dataset
-        level = settings.common_accuracy or _reached_by_all(trials)
-        runs = [_as_run(trial, level) for trial in trials]
+        level = settings.common_accuracy or _reached_by_all(runs)
+        for run in (run for run in runs if not run["error"]):
+            good = (e for e in run["history"] if e.get("validation_accuracy", -1) >= level)
+            run["seconds_to_common_accuracy"] = next((epoch["seconds"] for epoch in good), None)
         entries = len(plan.contenders) * len(plan.devices)
         rows = [_over_splits(runs[entry::entries]) for entry in range(entries)]
-        examples = {
-            trial.contender + (f" ({trial.device})" if len(plan.devices) > 1 else ""): trial.example
-            for trial in trials
-            if trial.example
-        }
         splits = f"{settings.folds} folds" if settings.folds else f"{len(settings.seeds)} seed(s)"
         method = [
             f"Test figures are means over {splits}, and ± is the standard deviation.",
@@ -56,8 +53,9 @@ class Comparison:
         if any(row.get("search_seconds") for row in rows):
             chosen_on = "validation" if len(dataset.validation) else "training"
             method.append(f"“search s” is the time for all rates tried; {chosen_on} rows choose.")
+        method += [f"“{name}” is left out: it needs one class a row." for name in plan.left_out]
         text = " ".join(method)
-        return cls(rows, runs, level, text, dataset.summary, environment(), dataset, examples)
+        return cls(rows, runs, level, text, dataset.summary, environment(), dataset, plan.examples)
 
 
 def compare(settings: CompareSettings | str | Path = SHIPPED / "compare.yaml") -> Comparison:
@@ -86,20 +84,11 @@ def environment(*other_packages: str) -> dict[str, str]:
     return found | {package: version(package) for package in packages}
 
 
-def _reached_by_all(trials: list[Trial]) -> float:
+def _reached_by_all(runs: list[dict[str, Any]]) -> float:
     """The validation accuracy that every trial with a learning rate and such a record reached."""
-    records = (trial.history for trial in trials if trial.figures.get("lr") is not None)
+    records = (run["history"] for run in runs if run.get("lr") is not None)
     peaks = (max(epoch.get("validation_accuracy", 0) for epoch in record) for record in records)
     return math.floor(100 * min(filter(None, peaks), default=0)) / 100
-
-
-def _as_run(trial: Trial, level: float) -> dict[str, Any]:
-    run = {key: getattr(trial, key) for key in ("contender", "device", "seed", "fold", "error")}
-    if trial.error:
-        return run
-    good = (epoch for epoch in trial.history if epoch.get("validation_accuracy", -1) >= level)
-    seconds = next((epoch["seconds"] for epoch in good), None)
-    return run | trial.figures | {"seconds_to_common_accuracy": seconds, "history": trial.history}
 
 
 def _over_splits(runs: list[dict[str, Any]]) -> dict[str, Any]:

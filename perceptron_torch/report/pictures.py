@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
-from sklearn.metrics import ConfusionMatrixDisplay
 
 from perceptron_torch.report import style
 from perceptron_torch.report.depth import accuracy_by_depth
@@ -90,18 +89,21 @@ def confusion_matrix(counts: Any, classes: Sequence[Any], ax: Axes | None = None
     firsts = np.arange(0, count, math.ceil(count / _MOST_CELLS_A_SIDE))
     counts = np.add.reduceat(np.add.reduceat(counts, firsts, 0), firsts, 1)
     shares = counts / np.maximum(counts.sum(axis=1, keepdims=True), 1)
-    names = [style.label(name) for name in classes]
+    image = ax.imshow(shares, "Blues", vmin=0, vmax=1, interpolation="nearest")
+    ax.figure.colorbar(image, ax=ax, label="share of the true class")
     size = min(12, 300 / count / max(2, len(str(counts.max()))))
-    display = ConfusionMatrixDisplay(shares, display_labels=[names[first] for first in firsts])
-    display.plot(ax=ax, cmap="Blues", include_values=size >= 4.5, im_kw={"vmin": 0, "vmax": 1})
-    display.im_.colorbar.set_label("share of the true class")
-    for cell, value in zip(ax.texts[-counts.size :], counts.flat, strict=False):
-        cell.set(text=value or "", size=size, in_layout=False)
-    if count > _MOST_NAMED_CLASSES:
-        places = np.arange(0, len(firsts), len(firsts) // 10)
-        ax.set(xticks=places, yticks=places, xticklabels=firsts[places], yticklabels=firsts[places])
-        ax.set(xlabel="Predicted class number", ylabel="True class number")
-    elif max(map(len, names)) * count > 40:
+    font: dict[str, Any] = {"size": size, "ha": "center", "va": "center", "in_layout": False}
+    for (row, column), value in np.ndenumerate(counts) if size >= 4.5 else ():
+        colour = "white" if shares[row, column] > 0.5 else "black"
+        ax.text(column, row, str(value or ""), color=colour, **font)
+
+    is_named = count <= _MOST_NAMED_CLASSES
+    places = range(0, len(firsts), 1 if is_named else len(firsts) // 10)
+    names = [style.label(classes[place] if is_named else firsts[place]) for place in places]
+    ax.set(xticks=places, yticks=places, xticklabels=names, yticklabels=names)
+    what = "label" if is_named else "class number"
+    ax.set(xlabel=f"Predicted {what}", ylabel=f"True {what}")
+    if is_named and max(map(len, names)) * count > 40:
         ax.set_xticklabels(names, rotation=45, ha="right", rotation_mode="anchor")
     ax.tick_params(labelsize=9 if count <= 12 else 7)
     return style.finished(ax)

@@ -34,8 +34,7 @@ _STOPS = {
 }
 
 
-def of_run(run: RecordedRun, is_lesson: bool = False) -> str:
-    """A lesson gets only the count of training rows that are right."""
+def of_run(run: RecordedRun) -> str:
     trained = run.trained
     reason = _STOPS.get(trained.stop_reason, "needs no more")
     # A rule that held-out rows stop is not meant to converge.
@@ -46,7 +45,8 @@ def of_run(run: RecordedRun, is_lesson: bool = False) -> str:
     lines = [
         f"Stopped after {len(trained.history):,} epoch(s) in {trained.seconds:.2f} s; it {reason}"
     ]
-    if is_lesson:
+    # A trace without test rows is homework, which figures for choosing a model would bury.
+    if run.settings.trace and "test" not in run.quality:
         rows, accuracy = len(run.dataset.train), run.quality["train"].accuracy
         return f"{lines[0]}\nAccuracy on the {rows:,} training rows is now {accuracy:.4g}"
     lines += [f"  {name:11}{_headline(quality)}" for name, quality in run.quality.items()]
@@ -135,7 +135,6 @@ def comparison_tables(comparison: Comparison) -> list[list[list[str]]]:
         "epochs": column("epochs", "g"),
         "stopped by": [reason.replace("_", " ") for reason in column("stop_reason")],
         "seconds": column("seconds", ".3f"),
-        "rows/s": column("rows_per_second", ",.0f"),
         f"s to {comparison.common_accuracy:.2f}": column("seconds_to_common_accuracy", ".3f"),
         "lr": column("lr"),
         "search s": column("search_seconds", ".2f"),

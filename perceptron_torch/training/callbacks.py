@@ -6,30 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import Trainer
-from lightning.pytorch.callbacks import Checkpoint, ProgressBar
+from lightning import Callback, Trainer
+from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins import TorchCheckpointIO
 from tqdm import tqdm
 
 from perceptron_torch.output import files
-from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION
+from perceptron_torch.training import folder
 
 _TRAINING_PER_SAVING = 20
 
 
-class EpochBar(ProgressBar):
+class EpochBar(Callback):
     """One bar for the whole run, shown only on a terminal."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self._bar: Any = None
-        self._is_enabled = True
-
-    def disable(self) -> None:
-        self._is_enabled = False
-
-    def enable(self) -> None:
-        self._is_enabled = True
+    _bar: Any = None
 
     def on_train_start(self, trainer: Trainer, module: Any) -> None:
         self._bar = tqdm(
@@ -38,19 +29,17 @@ class EpochBar(ProgressBar):
             bar_format="epoch {n:.1f}/{total_fmt} |{bar:25}| {elapsed}{postfix}",
             leave=False,
             miniters=0,
-            disable=None if self._is_enabled else True,
+            disable=None if trainer.is_global_zero else True,
         )
 
     def on_train_batch_end(
         self, trainer: Trainer, module: Any, outputs: Any, batch: Any, index: int
     ) -> None:
         latest = module.history[-1] if module.history else {}
-        self._bar.set_postfix(
-            {k: v for k, v in latest.items() if k not in ("epoch", "seconds")}, False
-        )
-        self._bar.update(
-            trainer.current_epoch + (index + 1) / trainer.num_training_batches - self._bar.n
-        )
+        figures = {name: latest[name] for name in latest if name not in ("epoch", "seconds")}
+        epochs = trainer.current_epoch + (index + 1) / trainer.num_training_batches
+        self._bar.set_postfix(figures, refresh=False)
+        self._bar.update(epochs - self._bar.n)
 
     def on_train_end(self, *_: Any) -> None:
         if self._bar is not None:
@@ -73,11 +62,10 @@ class RunCheckpoint(Checkpoint):
     An interrupted run repeats the epochs since then, and so ends with the same bits.
     """
 
-    def __init__(self) -> None:
-        self.identity: dict[str, Any] = {}
-        self.first_version = CHECKPOINT_VERSION  # Of the checkpoint with which the run began.
-        self.checkpoint = self.log_file = Path()  # Set once the run has its folder.
-        self._due = 0.0
+    # Set once they are known. Only the first rank, which writes, needs them.
+    home: Path = Path()
+    about_run: dict[str, Any] | None = None
+    _due = 0.0
 
     def on_train_epoch_end(self, trainer: Trainer, module: Any) -> None:
         is_last = trainer.should_stop or trainer.current_epoch + 1 == trainer.max_epochs
@@ -85,11 +73,10 @@ class RunCheckpoint(Checkpoint):
         began = time.perf_counter()
         if not trainer.strategy.broadcast(is_last or began >= self._due):
             return
-        trainer.save_checkpoint(self.checkpoint, weights_only=False)
+        trainer.save_checkpoint(self.home / folder.CHECKPOINT, weights_only=False)
         if trainer.is_global_zero:
-            files.write_records(self.log_file, module.history)
+            files.write_records(self.home / folder.EPOCHS, module.history)
         self._due = time.perf_counter() + _TRAINING_PER_SAVING * (time.perf_counter() - began)
 
     def on_save_checkpoint(self, trainer: Trainer, module: Any, checkpoint: dict[str, Any]) -> None:
-        versions = {"format_version": CHECKPOINT_VERSION, "first_version": self.first_version}
-        checkpoint["run"] = versions | {"identity": self.identity}
+        checkpoint["run"] = self.about_run

@@ -1,4 +1,4 @@
-"""The half of `PerceptronModule` that reads batches and judges the kept weights."""
+"""The half of `PerceptronModule` that reads batches, and judges and records the kept weights."""
 
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -53,6 +53,7 @@ class EvaluatingModule(LightningModule):
     def __init__(self, encoder: nn.Module | None) -> None:
         super().__init__()
         self.encoder = encoder if encoder is None else encoder.eval()
+        self.history: list[dict[str, float]] = []
         self.quality: dict[str, Quality] = {}
         self.label_style = LabelStyle()
         self._tallies: dict[int, Tally] = {}
@@ -67,10 +68,10 @@ class EvaluatingModule(LightningModule):
         return self
 
     def validation_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._judge("val", self._checked(batch), dataloader_idx)
+        self._judge("val", self.checked(batch), dataloader_idx)
 
     def test_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> None:
-        self._judge("test", self._checked(batch), dataloader_idx)
+        self._judge("test", self.checked(batch), dataloader_idx)
 
     def predict_step(self, batch: Any, batch_idx: int, dataloader_idx: int = 0) -> Tensor:
         """Labels as they were written in training: ±1, 0/1, bool or class indices."""
@@ -85,13 +86,25 @@ class EvaluatingModule(LightningModule):
     def on_test_epoch_end(self) -> None:
         self._report("test")
 
+    def get_extra_state(self) -> dict[str, Any]:
+        """Forked and spawned ranks hand only the state dict back to their parent."""
+        return {"history": self.history, **vars(self.label_style)}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.history = list(state["history"])
+        self.label_style = LabelStyle(**{k: v for k, v in state.items() if k != "history"})
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())  # Weights alone do.
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
     def _features(self, loaded: Loaded) -> Any:
         if self.encoder is None:
             return loaded.rows()
         with torch.no_grad():
             return main_output(loaded.through(self.encoder))
 
-    def _checked(self, batch: Any, is_training: bool = False) -> Batch:
+    def checked(self, batch: Any, is_training: bool = False) -> Batch:
         if isinstance(batch, Checked):
             return batch.batch
         loaded, layer = Loaded.of(batch), self.layer
@@ -146,8 +159,7 @@ class EvaluatingModule(LightningModule):
             self.quality[stage + suffix] = quality
             if loader == 0:
                 self.quality[stage] = quality
-            options: dict[str, Any] = {"sync_dist": True, "add_dataloader_idx": False}
-            self.log(f"{stage}_accuracy{suffix}", quality.accuracy, prog_bar=True, **options)
-            self.log(f"{stage}_macro_f1{suffix}", quality.macro_f1, **options)
-            if quality.micro_f1 is not None:
-                self.log(f"{stage}_micro_f1{suffix}", quality.micro_f1, **options)
+            for name in "accuracy", "macro_f1", "micro_f1":
+                if (value := getattr(quality, name)) is not None:
+                    key, is_main = f"{stage}_{name}{suffix}", name == "accuracy"
+                    self.log(key, value, prog_bar=is_main, sync_dist=True, add_dataloader_idx=False)

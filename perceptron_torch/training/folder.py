@@ -8,9 +8,9 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from perceptron_torch.output import files
-from perceptron_torch.training.config_files import CONFIG_HEADING, is_resolved
 
-CONFIG, CHECKPOINT, _LOCK = "config.yaml", "checkpoint.ckpt", ".lock"
+CONFIG, CHECKPOINT, EPOCHS, _LOCK = "config.yaml", "checkpoint.ckpt", "epochs.csv", ".lock"
+_CONFIG_HEADING = "# The resolved settings of this perceptron_torch run.\n"
 
 
 def require_free(output: str | None, resume: bool = False) -> None:
@@ -62,4 +62,9 @@ def _new_folder(name: str) -> Path:
 
 
 def write_config(folder: Path, config: str) -> None:
-    files.write(folder / CONFIG, CONFIG_HEADING + config)
+    files.write(folder / CONFIG, _CONFIG_HEADING + config)
+
+
+def is_resolved(config: Path) -> bool:
+    """Whether a run wrote this file."""
+    return config.read_bytes().startswith(_CONFIG_HEADING.encode())

@@ -1,27 +1,22 @@
 """One LightningModule for the rule and for gradient training. The learners do the training."""
 
 import inspect
-import math
 import time
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, IterableDataset
 
 from perceptron_torch.earlier_formats import checkpoints as earlier_formats
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import mixing
 from perceptron_torch.layers import Layer, Perceptron, describe, is_untrained
 from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
-from perceptron_torch.learning.folds import Rows
-from perceptron_torch.learning.judge import sample_of
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.settings import (
@@ -35,11 +30,11 @@ from perceptron_torch.learning.settings import (
     with_settings_described,
 )
 from perceptron_torch.learning.starts import set_parameters
-from perceptron_torch.learning.states import checksum
+from perceptron_torch.learning.states import checksum, under
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
-from perceptron_torch.learning.training import Read, Training
-from perceptron_torch.training import checkpoints, drivers
-from perceptron_torch.training.evaluating import EvaluatingModule, LabelStyle
+from perceptron_torch.learning.training import Training
+from perceptron_torch.training import checkpoints, drivers, loaders
+from perceptron_torch.training.evaluating import EvaluatingModule
 
 
 @with_settings_described(LearnerSettings)
@@ -49,7 +44,7 @@ class PerceptronModule(EvaluatingModule):
     A batch is (x, y), (x, y, row weights) or a dict. Training moves a copy of the weights, and
     after each epoch `layer` receives the kept ones, for raw rows. So validation, test, prediction
     and your own reference to the layer all use those. With the default settings, the validation
-    loader decides when training ends.
+    loader decides when training ends; without one, the number of epochs is fixed.
 
     >>> module = PerceptronModule(Perceptron(in_features=784, out_features=10))
     >>> Trainer().fit(module, train_loader, validation_loader)  # doctest: +SKIP
@@ -83,10 +78,8 @@ class PerceptronModule(EvaluatingModule):
         require_one_of("method", method, ("rule", "sgd", None))
         mixing.require_interval(mix_every)
         self.method, self.mix_every, self.seed = method, mix_every, seed
-        self.history: list[dict[str, float]] = []
         self._allows_idle_settings = earlier_formats.are_version_1_settings(settings)
         self._is_restored = self._is_in_epoch = False
-        self.rows: Rows | None = None  # All the training rows, if a command has them at hand.
         if layer is not None:
             self._adopt(layer)
         hyperparameters = {"method": self.method, "mix_every": mix_every, "seed": seed}
@@ -117,7 +110,7 @@ class PerceptronModule(EvaluatingModule):
             self._start_anew()  # The layer may have been given other weights meanwhile.
         elif checksum(self.layer.parameters()) != self._published:
             self.run.start_from(list(self.layer.parameters()))
-        self._is_restored = False
+        self._is_restored, self._seconds_outside_epochs = False, 0.0
         # DDP would wait for these gradients, which never come. It is set up by `on_fit_start`.
         idle = [self.encoder, self.layer if self.network is not None else None]
         parameters = (p for module in idle if module is not None for p in module.parameters())
@@ -133,31 +126,20 @@ class PerceptronModule(EvaluatingModule):
     def on_fit_start(self) -> None:
         for parameter in self._thawed:
             parameter.requires_grad_(True)
-        began = time.perf_counter()
-        if self.rows is not None:
-            with self._learners_threads():
-                self.run.begin(self.rows)
-        self._early_seconds = time.perf_counter() - began
 
     def on_train_start(self) -> None:
-        began, run, trainer = time.perf_counter(), self.run, self.trainer
-        with self._reading_training_rows() as read, self._learners_threads():
-            if self.rows is None:
-                can_read = _can_be_read_again(trainer.train_dataloader)
-                run.begin_reading(read if can_read else None, self._validation_rows())
-            if not self._is_restored:
-                run.go_on(read)
-        self._early_seconds += time.perf_counter() - began
-        trainer.should_stop |= run.stopping.reason is not None
+        with self._outside_epochs():
+            self._begin()
+        self.trainer.should_stop |= self.run.stopping.reason is not None
 
     def on_train_epoch_start(self) -> None:
-        self._began = time.perf_counter() - (0 if self.history else self._early_seconds)
-        self._epochs_before = len(self.history)
+        self._began = time.perf_counter() - self._seconds_outside_epochs
+        self._epochs_before, self._seconds_outside_epochs = len(self.history), 0.0
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         self._is_in_epoch = True
         with self._starting_over_on_error():
-            checked = self._checked(batch, is_training=True)
+            checked = self.checked(batch, is_training=True)
             return drivers.training_step(self, self.run, checked, batch_idx)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
@@ -196,27 +178,15 @@ class PerceptronModule(EvaluatingModule):
 
     def on_fit_end(self) -> None:
         """Checkpoints have the state from before this, so a resumed run ends the same way."""
-        run, began = self.run, time.perf_counter()
+        run = self.run
         run.ranks = Ranks()
         if self.network is not None:  # Lightning has moved it, and its momentum, to the CPU.
             run.learner.load_state_dict(run.learner.state_dict())
-        with self._learners_threads():
+        with self._outside_epochs():
             beats_guessing = run.finish()
         run.to(self.device)
-        if self.rows is not None and self.history:
-            self._publish()
-            self.history[-1]["seconds"] += time.perf_counter() - began
-        self.rows = None
         if not beats_guessing and self.trainer.is_global_zero:
             warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=1)
-
-    def get_extra_state(self) -> dict[str, Any]:
-        """Forked and spawned ranks hand only the state dict back to their parent."""
-        return {"history": self.history, **vars(self.label_style)}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.history = list(state["history"])
-        self.label_style = LabelStyle(**{k: v for k, v in state.items() if k != "history"})
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         if self._is_in_epoch:
@@ -229,28 +199,19 @@ class PerceptronModule(EvaluatingModule):
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         saved, tensors = checkpoint["perceptron"], checkpoint["state_dict"]
-        if saved.get("format_version", 1) > checkpoints.CHECKPOINT_VERSION:
-            raise ValueError("this checkpoint is from a newer release; upgrade perceptron_torch")
-        if self.encoder is None and any(name.startswith("encoder.") for name in tensors):
+        checkpoints.require_readable(saved.get("format_version", 1), "this checkpoint")
+        if self.encoder is None and under("encoder", tensors):
             raise ValueError("this checkpoint was trained behind an encoder; pass encoder=")
-        own = describe(self.layer) if hasattr(self, "layer") else None
-        described = earlier_formats.described_layer(checkpoint, own)
-        if own is None:
-            self._adopt(checkpoints.layer_in(checkpoint, described))
-        elif described != own:
-            raise ValueError(
-                f"the checkpoint holds the layer {described}, but the module has {own}"
-            )
+        if hasattr(self, "layer"):
+            checkpoints.require_layer(checkpoint, self.layer)
+        else:
+            self._adopt(checkpoints.layer_in(checkpoint))
         earlier_formats.update_checkpoint(checkpoint, self.run)
         if not self.run.learner.method.can_load(saved["learner"]):
             raise ValueError("this checkpoint was trained with another method or keep setting")
         self.run.load_state_dict(saved["learner"])
-        self._published = checksum(t for name, t in tensors.items() if name.startswith("layer."))
+        self._published = checksum(under("layer", tensors).values())
         self._is_restored = True
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
-        state_dict.setdefault(f"{prefix}_extra_state", self.get_extra_state())  # Weights alone do.
-        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Half precision would round the updates away, so only an encoder is converted to it."""
@@ -296,16 +257,31 @@ class PerceptronModule(EvaluatingModule):
         self._published: int | None = None  # The checksum of what the layer last received.
         # A submodule, so that DDP shares its gradients.
         self.network: nn.Module | None = getattr(learner.method, "network", None)
-        # A command's layer is only a shape. Who names a rate or a margin expects plain training.
-        is_blank = is_untrained(layer) and (learner.profile.standardizes or self.rows is not None)
-        if not is_blank and (self.method == "sgd" or any(map(Tensor.any, parameters))):
+        if not self._is_blank() and (self.method == "sgd" or any(map(Tensor.any, parameters))):
             self.run.start_from(parameters)
+
+    def _is_blank(self) -> bool:
+        """Who names a rate or a margin expects plain training, from the weights as they are."""
+        return self.run.learner.profile.standardizes and is_untrained(self.layer)
+
+    def _begin(self) -> None:
+        run = self.run
+        can_read = loaders.can_be_read_again(self.trainer.train_dataloader)
+        judging = loaders.validation_sample(self, run.ranks) if run.wants_judge else None
+        run.begin_reading(self._training_rows if can_read else None, judging)
+        if not self._is_restored:
+            run.go_on(self._training_rows)
+
+    def _training_rows(self) -> Iterator[Batch]:
+        loader = self.trainer.train_dataloader
+        if isinstance(loader, Iterator):
+            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
+        return loaders.read(self, loader, self.trainer.num_training_batches)
 
     def _close_epoch(self) -> None:
         self._is_in_epoch, run = False, self.run
         with self._starting_over_on_error(), self._learners_threads():
-            with self._reading_training_rows(run.learner.method.keep == "best") as read:
-                measure = run.end_epoch(read)
+            measure = run.end_epoch(self._training_rows)
             self._publish()
         earlier = self.history[-1]["seconds"] if self.history else 0
         seconds = earlier + time.perf_counter() - self._began
@@ -318,47 +294,18 @@ class PerceptronModule(EvaluatingModule):
     def _publish(self) -> None:
         if self.run.learner.rows_learned:
             set_parameters(self.layer, self.run.kept())
-            self._published = None if self.rows else checksum(self.layer.parameters())
+            self._published = checksum(self.layer.parameters())
 
     def _learners_threads(self) -> AbstractContextManager[None]:
         return self.run.learner.method.threads() if self.encoder is None else nullcontext()
 
-    def _validation_rows(self) -> Batch | None:
-        """Some rows from all over the first validation loader, if they are to judge."""
-        loaders: Any = self.trainer.val_dataloaders
-        if not (self.run.wants_judge and self.trainer.enable_validation):
-            return None
-        limits = self.trainer.num_val_batches
-        loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
-        is_several = isinstance(loaders, list | tuple) and all(map(_is_loader, loaders))
-        loader = next(iter(loaders), None) if is_several else loaders
-        if not limits or not _can_be_read_again(loader):
-            return None
-        with self._reading(loader, limits[0]) as read:
-            return sample_of(read(), self.run.ranks)
-
-    def _reading_training_rows(self, is_needed: bool = True) -> AbstractContextManager[Read]:
-        loader = self.trainer.train_dataloader
-        if self.run.fold or not is_needed:
-            return nullcontext(self.run.fold.rows.read if self.run.fold else tuple)
-        if self.run.learner.method.keep == "best" and isinstance(loader, Iterator):
-            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
-        return self._reading(loader, self.trainer.num_training_batches)
-
     @contextmanager
-    def _reading(self, loader: Any, limit: float) -> Iterator[Read]:
-        """A loader's batches, to be read without a trace on the run's random numbers."""
-
-        def read() -> Iterable[Batch]:
-            for batch in islice(loader, None if math.isinf(limit) else int(limit)):
-                batch = self.on_before_batch_transfer(batch, 0)
-                batch = self.transfer_batch_to_device(batch, self.device, 0)
-                yield self._checked(self.on_after_batch_transfer(batch, 0))
-
-        with torch.random.fork_rng(devices=[]):
-            yield read
-            if getattr(loader, "persistent_workers", False):
-                iter(loader)  # Rewinds the one iterator that such a loader shares with Lightning.
+    def _outside_epochs(self) -> Iterator[None]:
+        """For the learner's work before and after the epochs, which counts as training time."""
+        began = time.perf_counter()
+        with self._learners_threads():
+            yield
+        self._seconds_outside_epochs += time.perf_counter() - began
 
     @contextmanager
     def _starting_over_on_error(self) -> Iterator[None]:
@@ -369,16 +316,3 @@ class PerceptronModule(EvaluatingModule):
             self._is_in_epoch = False
             self._start_anew()
             raise
-
-
-def _is_loader(candidate: Any) -> bool:
-    """As opposed to a batch."""
-    return isinstance(candidate, Iterable) and not isinstance(
-        candidate, Tensor | list | tuple | dict
-    )
-
-
-def _can_be_read_again(loader: Any) -> bool:
-    if isinstance(loader, DataLoader):
-        return not isinstance(loader.dataset, IterableDataset)
-    return hasattr(loader, "__len__") and not isinstance(loader, Iterator | IterableDataset)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from lightning import LightningDataModule, Trainer
+from lightning import Trainer
 from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset
@@ -16,7 +16,7 @@ from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights
-from perceptron_torch.layers import Layer, Perceptron
+from perceptron_torch.layers import Perceptron, is_untrained
 from perceptron_torch.learning.calibration import Scored
 from perceptron_torch.learning.folds import Rows
 from perceptron_torch.learning.orders import FILE_ORDER, Orders
@@ -32,7 +32,6 @@ from perceptron_torch.training.settings import ModelSettings
 
 _STEPS_PER_BATCH = 256  # Enough to hide Lightning's cost, few enough to answer a signal soon.
 _WARM_UP_ROWS = 256
-_CPU = torch.device("cpu")
 
 
 @dataclass
@@ -87,12 +86,11 @@ class ModelJob:
         if self.settings.kind == "class_means":
             return self._class_means()
         self._compile_kernels()
-        module, data = self.module, _SplitData(self)
-        module.rows = self._rows(self.dataset.train, self.device)
+        module, self.module.job = self.module, self
         try:
-            self.trainer.fit(module, datamodule=data, ckpt_path=checkpoint, weights_only=True)
+            self.trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
         finally:
-            data.release()
+            module.release()
         if not module.history:
             raise ValueError("the trainer's limits left no epoch to run")
         run = module.run
@@ -104,7 +102,7 @@ class ModelJob:
         """What `replay` needs to repeat this job's epochs on the CPU."""
         run, again = (self._new_module().run for _ in range(2))
         for each in run, again:
-            each.begin(self._rows(self.dataset.train, _CPU))
+            each.begin(self.training_rows(torch.device("cpu")))
         fold, method = run.fold, again.learner.method
         assert fold is not None and isinstance(method, RuleMethod)
 
@@ -115,8 +113,8 @@ class ModelJob:
 
         return method.weights, method.rule(), visits()
 
-    def _rows(self, split: Split, device: torch.device) -> Rows:
-        return rows_of(split, self.units, device, self.orders)
+    def training_rows(self, device: torch.device) -> Rows:
+        return rows_of(self.dataset.train, self.units, device, self.orders)
 
     def _plan(self) -> tuple[LearnerSettings, int | None]:
         """The module's settings, and the most rows in one of Lightning's batches."""
@@ -142,10 +140,7 @@ class ModelJob:
             given = {spelled.get(classes.key(str(label)), label): w for label, w in given.items()}
         return class_weight_by_index(given, {label: at for at, label in enumerate(classes.values)})
 
-    def _new_module(self) -> PerceptronModule:
-        return PerceptronModule(self._new_layer(), seed=self.seed, **vars(self.learner_settings))
-
-    def _new_layer(self) -> Layer:
+    def _new_module(self) -> "_JobModule":
         settings, features = self.settings, self.dataset.preprocessing.features
         layer = new_layer(settings.kind, features, self.units, settings, self.seed)
         if settings.initial_weights is not None:
@@ -156,7 +151,7 @@ class ModelJob:
                     f"of {layer.out_features} unit(s)"
                 )
             set_parameters(layer, [given[:, :-1], given[:, -1]])
-        return layer
+        return _JobModule(layer, seed=self.seed, **vars(self.learner_settings))
 
     def _compile_kernels(self) -> None:
         """Train a few throwaway weights, so that no epoch's time includes compiling."""
@@ -169,7 +164,7 @@ class ModelJob:
         run.learner.learn(batch)
 
     def _class_means(self) -> TrainedModel:
-        began, train = time.perf_counter(), self._rows(self.dataset.train, self.device)
+        began, train = time.perf_counter(), self.training_rows(self.device)
         classes = len(self.classes.values)
         sums, totals = torch.zeros(()), torch.zeros(())
         for batch in train.read():
@@ -187,32 +182,50 @@ class ModelJob:
         return TrainedModel(model, history, "closed_form", None, self.device)
 
 
-class _SplitData(LightningDataModule):
-    """A job's training and validation rows, for `Trainer.fit`."""
+class _JobModule(PerceptronModule):
+    """Has all of a job's rows at hand, and so holds some out and makes its own batches."""
 
-    def __init__(self, job: ModelJob) -> None:
-        super().__init__()
-        self._job: Any = job
-        self._given: list[Batches] = []
+    job: ModelJob
+    _loaders: tuple[Batches, ...] = ()
+
+    def on_fit_start(self) -> None:
+        super().on_fit_start()
+        train = self.job.training_rows(self.device)
+        with self._outside_epochs():
+            self.run.begin(train)
 
     def train_dataloader(self) -> Batches:
-        job, fold = self._job, self._job.module.run.fold
-        is_sgd = job.settings.kind != "perceptron"
-        return self._shared(Batches(fold.rows, job.rows_in_batch, is_sgd, visits=fold.visits))
+        fold, is_sgd = self.run.fold, self.method == "sgd"
+        assert fold is not None
+        return self._shared(Batches(fold.rows, self.job.rows_in_batch, is_sgd, visits=fold.visits))
 
     def val_dataloader(self) -> Batches:
-        job = self._job
-        return self._shared(
-            Batches(rows_of(job.dataset.validation, job.units, job.device, FILE_ORDER))
-        )
+        validation = self.job.dataset.validation
+        return self._shared(Batches(rows_of(validation, self.job.units, self.device, FILE_ORDER)))
+
+    def on_fit_end(self) -> None:
+        super().on_fit_end()
+        if self.history:  # The held-out rows have joined in.
+            self._publish()
+            self.history[-1]["seconds"] += self._seconds_outside_epochs
 
     def release(self) -> None:
         """Let go of the rows. Lightning's objects refer to each other, and so live on for long."""
-        for batches in self._given:
+        for batches in self._loaders:
             vars(batches).clear()
-        self._job = None
+        del self.job
 
     def _shared(self, batches: Batches) -> Batches:
-        batches.rank, batches.ranks = self._job.trainer.global_rank, self._job.trainer.world_size
-        self._given.append(batches)
+        batches.rank, batches.ranks = self.global_rank, self.trainer.world_size
+        self._loaders += (batches,)
         return batches
+
+    def _is_blank(self) -> bool:
+        return is_untrained(self.layer)
+
+    def _begin(self) -> None:
+        """That was done in `on_fit_start`, since Lightning asks for the loaders in between."""
+
+    def _training_rows(self) -> Iterator[Batch]:
+        assert self.run.fold is not None
+        return self.run.fold.rows.read()

@@ -1,134 +1,119 @@
 """The train command's run: from settings to a folder of results."""
 
-from collections.abc import Callable
-from contextlib import ExitStack
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from lightning.pytorch.utilities import rank_zero_only
 
-from perceptron_torch.data.dataset import Dataset, Source, load_dataset
+from perceptron_torch.data.dataset import Source, load_dataset
 from perceptron_torch.earlier_formats.rows import EarlierSource
-from perceptron_torch.metrics import Quality
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
 from perceptron_torch.training import folder
 from perceptron_torch.training.callbacks import AtomicCheckpointIO, EpochBar, RunCheckpoint
 from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION
-from perceptron_torch.training.one_model import ModelJob, TrainedModel
+from perceptron_torch.training.one_model import ModelJob
 from perceptron_torch.training.resuming import EarlierRun, identity_of
 from perceptron_torch.training.settings import RunSettings
 from perceptron_torch.training.trainers import choose_device, make_trainer
 
 
-@dataclass
 class RecordedRun:
-    folder: Path
-    job: ModelJob
-    trained: TrainedModel
-    quality: dict[str, Quality]  # For each split that has rows.
+    """Making one reads the data and checks the settings, but writes nothing.
 
-    @property
-    def dataset(self) -> Dataset:
-        return self.job.dataset
-
-
-def train(
-    settings: RunSettings,
-    name: str,
-    config_for: Callable[[RunSettings, Path], str],
-    until_done: ExitStack,
-) -> RecordedRun | None:
-    """Returns `None` on all ranks but the first, which alone writes files.
-
-    No other run can use the folder before `until_done` closes.
+    Attributes:
+        settings: as given, or as a run of an earlier version goes on with them.
+        folder, trained, quality: after `train`; a quality for each split that has rows.
     """
-    if getattr(rank_zero_only, "rank", 0) == 0:  # The other ranks would find the first one's files.
-        folder.require_free(settings.output, settings.resume)
-    checkpoint = Path(settings.output or "").expanduser() / folder.CHECKPOINT
-    earlier = EarlierRun.at(checkpoint) if settings.resume and checkpoint.is_file() else None
-    settings = earlier.adapted(settings) if earlier else settings
-    settings.model.check()
 
-    source = EarlierSource if earlier and earlier.first_version < CHECKPOINT_VERSION else Source
-    dataset, saver = load_dataset(settings.data, settings.seed, source), RunCheckpoint()
-    own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": saver}
-    callbacks = [
-        callback for key, callback in own.items() if settings.trainer.get(key) is not False
-    ]
-    trainer = make_trainer(
-        dataset, settings.model, settings.trainer, callbacks, AtomicCheckpointIO()
-    )
-    saver.identity = identity_of(settings, dataset, trainer)
-    if earlier:
-        earlier.require_same(saver.identity, trainer.max_epochs)
-        saver.first_version = earlier.first_version
-    job = ModelJob(dataset, settings.model, trainer, settings.seed)
-    _require_replayable(settings, job, is_old=saver.first_version < CHECKPOINT_VERSION)
+    def __init__(self, settings: RunSettings) -> None:
+        if getattr(rank_zero_only, "rank", 0) == 0:  # The others would find the first one's files.
+            folder.require_free(settings.output, settings.resume)
+        path = Path(settings.output or "").expanduser() / folder.CHECKPOINT
+        self.checkpoint = path if settings.resume and path.is_file() else None
+        earlier = EarlierRun.at(path) if self.checkpoint else None
+        self.settings = settings = earlier.adapted(settings) if earlier else settings
+        settings.model.check()
 
-    home = Path()
-    if trainer.is_global_zero:
-        home = until_done.enter_context(folder.claimed(settings.output, name, settings.resume))
-        if not earlier and (home / folder.CHECKPOINT).exists():
+        version = earlier.first_version if earlier else CHECKPOINT_VERSION
+        source = Source if version == CHECKPOINT_VERSION else EarlierSource
+        self.dataset = load_dataset(settings.data, settings.seed, source)
+        self._saver = RunCheckpoint()
+        trainer = make_trainer(self.dataset, settings.model, self._trainer_options())
+        identity = identity_of(settings, self.dataset, trainer)
+        if earlier:
+            earlier.require_same(identity, trainer.max_epochs)
+        versions = {"format_version": CHECKPOINT_VERSION, "first_version": version}
+        self._saver.about_run = versions | {"identity": identity}
+        self.job = ModelJob(self.dataset, settings.model, trainer, settings.seed)
+
+        is_new_rule = settings.model.kind == "perceptron" and version == CHECKPOINT_VERSION
+        is_plain = trainer.world_size == 1 and self.dataset.train.pending is None
+        if settings.trace and not (is_new_rule and is_plain):
+            raise ValueError("trace needs a new run of the rule, on one device and rows in memory")
+
+    def train(self, home: Path, config: str) -> None:
+        """For the first rank, in a folder that it has claimed. The others only run the job."""
+        trainer, options = self.job.trainer, self.settings.trainer
+        if not self.checkpoint and (home / folder.CHECKPOINT).exists():
             raise ValueError(f"another run has used {home} since this one started")
-        folder.write_config(home, config_for(settings, home))
-        saver.checkpoint, saver.log_file = home / folder.CHECKPOINT, home / "epochs.csv"
-        if settings.trainer.get("logger") is True and not settings.trainer.get("default_root_dir"):
+        folder.write_config(home, config)
+        self.folder = self._saver.home = home
+        if options.get("logger") is True and not options.get("default_root_dir"):
             logger_type: Any = type(trainer.logger)  # Lightning's choice, in the run's folder.
             trainer.logger = logger_type(save_dir=home)
-        print("\n  ".join(dataset.summary))
+        print("\n  ".join(self.dataset.summary))
         devices = f"{trainer.world_size} × " if trainer.world_size > 1 else ""
-        verb = "Resuming" if earlier else "Training"
-        device = trainer.strategy.root_device.type
-        reason = choose_device(dataset, settings.model, settings.trainer).reason
-        print(f"{verb} {settings.model.kind} on {devices}{device}, {reason}", flush=True)
+        verb, model = "Resuming" if self.checkpoint else "Training", self.settings.model
+        reason = choose_device(self.dataset, model, options).reason
+        print(f"{verb} {model.kind} on {devices}{self.job.device.type}, {reason}", flush=True)
+        try:
+            self.trained = self.job.run(self.checkpoint)
+        except (SystemExit, KeyboardInterrupt):  # Lightning turns both signals into an exit.
+            advice = f"to continue, add --output {text.printable(home)} --resume true"
+            raise KeyboardInterrupt(f"stopped; {advice}") from None
+        self._record()
 
-    try:
-        trained = job.run(checkpoint if earlier else None)
-    except (SystemExit, KeyboardInterrupt):  # Lightning turns both signals into an exit.
-        if not trainer.is_global_zero:
-            raise
-        place = text.printable(home)
-        raise KeyboardInterrupt(
-            f"stopped; to continue, add --output {place} --resume true"
-        ) from None
-    return _record(home, job, trained) if trainer.is_global_zero else None
+    def _trainer_options(self) -> dict[str, Any]:
+        """The user's, with the run's own callbacks and plugin."""
+        given = self.settings.trainer
+        own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": self._saver}
+        callbacks = [callback for key, callback in own.items() if given.get(key) is not False]
+        return given | {
+            "callbacks": [*callbacks, *_as_list(given.get("callbacks"))],
+            "plugins": [*_as_list(given.get("plugins")), AtomicCheckpointIO()],
+        }
 
-
-def _require_replayable(settings: RunSettings, job: ModelJob, is_old: bool) -> None:
-    is_plain = job.trainer.world_size == 1 and job.dataset.train.pending is None
-    if settings.trace and not (settings.model.kind == "perceptron" and is_plain and not is_old):
-        raise ValueError("trace needs a new run of the rule, on one device and rows in memory")
-
-
-def _record(home: Path, job: ModelJob, trained: TrainedModel) -> RecordedRun:
-    dataset = job.dataset
-    trained.model.save(home / FILE_NAME)
-    files.write_records(home / "epochs.csv", trained.history)
-    quality: dict[str, Quality] = {}
-    metrics: dict[str, Any] = {}
-    for name, split in dataset.splits.items():
-        if len(split):
-            quality[name], predicted = trained.judge(split)
-        for figure in quality["train"].figures():
-            metrics[f"{name}_{figure}"] = getattr(quality.get(name), figure, None)
-        if len(split) and name == "test":
-            labels = map(dataset.preprocessing.spelled, (split.y, predicted))
-            lines = zip(split.source_rows.tolist(), *labels, strict=True)
+    def _record(self) -> None:
+        dataset, trained, home = self.dataset, self.trained, self.folder
+        trained.model.save(home / FILE_NAME)
+        files.write_records(home / folder.EPOCHS, trained.history)
+        judged = {name: trained.judge(rows) for name, rows in dataset.splits.items() if len(rows)}
+        self.quality = {name: quality for name, (quality, _) in judged.items()}
+        if "test" in judged:
+            labels = map(dataset.preprocessing.spelled, (dataset.test.y, judged["test"][1]))
+            lines = zip(dataset.test.source_rows.tolist(), *labels, strict=True)
             files.write_csv(home / "test_predictions.csv", [("row", "label", "prediction"), *lines])
-    if not len(dataset.validation):
-        metrics["validation_accuracy"] = trained.held_out_accuracy
-    metrics |= {
-        "epochs": len(trained.history),
-        "stop_reason": trained.stop_reason,
-        "converged": trained.stop_reason == "converged",
-        "train_seconds": trained.seconds,
-        "lr": trained.lr,
-        "device": trained.device.type,
-        "features": dataset.preprocessing.features,
-        "classes": trained.model.classes,
-        "rows": {name: len(split) for name, split in dataset.splits.items()},
-    }
-    files.write_json(home / "metrics.json", metrics)
-    return RecordedRun(home, job, trained, quality)
+        metrics: dict[str, Any] = {
+            f"{name}_{figure}": getattr(self.quality.get(name), figure, None)
+            for name in dataset.splits
+            for figure in self.quality["train"].figures()
+        }
+        if "validation" not in judged:
+            metrics["validation_accuracy"] = trained.held_out_accuracy
+        metrics |= {
+            "epochs": len(trained.history),
+            "stop_reason": trained.stop_reason,
+            "converged": trained.stop_reason == "converged",
+            "train_seconds": trained.seconds,
+            "lr": trained.lr,
+            "device": trained.device.type,
+            "features": dataset.preprocessing.features,
+            "classes": trained.model.classes,
+            "rows": {name: len(split) for name, split in dataset.splits.items()},
+        }
+        files.write_json(home / "metrics.json", metrics)
+
+
+def _as_list(given: Any) -> list[Any]:
+    return list(given) if isinstance(given, list | tuple) else [given] if given else []

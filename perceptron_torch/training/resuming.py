@@ -3,7 +3,7 @@
 import json
 import pickle
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,10 +13,13 @@ from lightning import Trainer
 
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.earlier_formats import checkpoints as earlier_formats
-from perceptron_torch.learning.settings import SGDSettings
-from perceptron_torch.learning.states import under
+from perceptron_torch.learning.states import prefixed, under
 from perceptron_torch.training import folder
-from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION, require_undamaged
+from perceptron_torch.training.checkpoints import (
+    CHECKPOINT_VERSION,
+    require_readable,
+    require_undamaged,
+)
 from perceptron_torch.training.settings import ModelSettings, RunSettings
 
 # The Trainer's arguments that change what is learned, with their defaults.
@@ -32,11 +35,10 @@ _TRAINER_KEYS = {
 def identity_of(settings: RunSettings, dataset: Dataset, trainer: Trainer) -> dict[str, Any]:
     """What must not change for a resumed run to be the same run."""
     described = zlib.crc32(repr(dataset.preprocessing.describe()).encode())
+    shaping = {key: settings.trainer.get(key, default) for key, default in _TRAINER_KEYS.items()}
     return {
         **_model_identity(settings.model),
-        **{
-            f"trainer.{k}": settings.trainer.get(k, default) for k, default in _TRAINER_KEYS.items()
-        },
+        **prefixed("trainer", shaping),
         "seed": settings.seed,
         "the number of devices": trainer.world_size,
         "trainer.precision": trainer.precision,
@@ -46,13 +48,10 @@ def identity_of(settings: RunSettings, dataset: Dataset, trainer: Trainer) -> di
 
 def _model_identity(model: ModelSettings) -> dict[str, Any]:
     """A default and the value that it stands for are the same setting."""
-    is_rule, model = model.kind == "perceptron", model.without_idle()
-    is_averaged_sgd = (
-        model.kind in ("sigmoid", "mlp") and SGDSettings.taken_from(model).is_automatic
-    )
-    values = vars(model) | {
-        "keep": model.keep or ("average" if is_rule or is_averaged_sgd else "last")
-    }
+    model = model.without_idle()
+    is_averaged_sgd = model.kind in ("sigmoid", "mlp") and model.is_automatic
+    keep = "average" if model.kind == "perceptron" or is_averaged_sgd else "last"
+    values = vars(model) | {"keep": model.keep or keep}
     if model.schedule == "auto":
         values["schedule"] = "constant" if is_averaged_sgd else "one_cycle"
     return {f"model.{key}": json.loads(json.dumps(value)) for key, value in values.items()}
@@ -75,17 +74,18 @@ class EarlierRun:
             history = saved["state_dict"].get("_extra_state", saved["perceptron"])["history"]
         except (RuntimeError, EOFError, KeyError, OSError, pickle.UnpicklingError) as error:
             raise ValueError(f"{checkpoint} is damaged, or not a run's checkpoint") from error
-        if (version := run["format_version"]) > CHECKPOINT_VERSION:
-            raise ValueError(f"{checkpoint} is from a newer release; upgrade perceptron_torch")
+        require_readable(version := run["format_version"], checkpoint)
         first_version = run.get("first_version", version)
         return cls(checkpoint.parent, version, first_version, run["identity"], len(history))
 
     def adapted(self, settings: RunSettings) -> RunSettings:
         if self.first_version == CHECKPOINT_VERSION:
             return settings
-        return earlier_formats.run_settings(
-            settings, self.first_version, self.identity, self._config()
-        )
+        config = self._config()
+        if settings.trainer.get("max_epochs") is None:  # The shipped configs used to name it.
+            limit = {"max_epochs": config.get("trainer", {}).get("max_epochs")}
+            settings = replace(settings, trainer=settings.trainer | limit)
+        return earlier_formats.run_settings(settings, self.first_version, self.identity, config)
 
     def require_same(self, identity: dict[str, Any], max_epochs: int | None) -> None:
         earlier = self.identity

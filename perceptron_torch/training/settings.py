@@ -1,11 +1,13 @@
-"""The keys of a training config."""
+"""The keys of a training config, and where configs are found."""
 
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.learning.settings import (
     MAX_EPOCHS,
+    MAX_JUDGED_EPOCHS,
     LearnerSettings,
     NetworkSettings,
     OrderSettings,
@@ -15,6 +17,10 @@ from perceptron_torch.learning.settings import (
     require_count,
     require_effect,
 )
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the configs inside the package; a clone has them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 _RULE_KEYS = names_in(RuleSettings, OrderSettings) | {"mix_rows", "initial_weights"}
 _SGD_KEYS = names_in(SGDSettings, OrderSettings)
@@ -45,6 +51,16 @@ class ModelSettings(LearnerSettings, NetworkSettings, OrderSettings):
     @property
     def effective_keys(self) -> set[str]:
         return _KEYS_OF_KIND[self.kind] | {"kind"}
+
+    @property
+    def is_automatic(self) -> bool:
+        method = RuleSettings if self.kind == "perceptron" else SGDSettings
+        return method.taken_from(self).is_automatic
+
+    @property
+    def most_epochs(self) -> int:
+        """Unless the user names a limit."""
+        return MAX_JUDGED_EPOCHS if self.is_automatic and self.patience is not None else MAX_EPOCHS
 
     def check(self) -> None:
         super().check()
@@ -81,8 +97,19 @@ class RunSettings:
 
 # Where these differ from Lightning's: a run has its own log, checkpoint and progress bar.
 TRAINER_DEFAULTS: dict[str, Any] = {
-    "max_epochs": MAX_EPOCHS,
     "logger": False,
     "enable_model_summary": False,
     "num_sanity_val_steps": 0,
 }
+
+
+def find_config(name: str | Path) -> Path:
+    """A path, or the name of a config that ships with the package."""
+    path = Path(name).expanduser()
+    if path.is_file():
+        return path
+    shipped = SHIPPED / f"{path.name.removesuffix('.yaml')}.yaml"
+    if str(path.parent) in (".", "configs") and shipped.is_file():
+        return shipped
+    names = ", ".join(sorted(config.stem for config in SHIPPED.glob("*.yaml")))
+    raise FileNotFoundError(f"there is no config file {name}; the shipped configs are {names}")

@@ -3,15 +3,15 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from lightning import Callback, Trainer
-from lightning.pytorch.plugins import CheckpointIO
+from lightning import Trainer
+from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch.plugins.environments import TorchElasticEnvironment
 
 from perceptron_torch.data.dataset import Dataset
@@ -54,7 +54,10 @@ def choose_device(dataset: Dataset, model: ModelSettings, options: dict[str, Any
 
 @contextmanager
 def quiet_lightning() -> Iterator[None]:
-    """Hide Lightning's banners and its advice on set-ups, which a run has chosen on purpose."""
+    """Hide Lightning's banners and its advice on set-ups, which a run has chosen on purpose.
+
+    Its complaints about the settings become a `ValueError`, like all other bad input.
+    """
     loggers = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
     levels = [logger.level for logger in loggers]
     try:
@@ -64,27 +67,17 @@ def quiet_lightning() -> Iterator[None]:
             for logger in loggers:
                 logger.setLevel(logging.ERROR)
             yield
+    except (MisconfigurationException, torch.OutOfMemoryError) as error:
+        raise ValueError(str(error)) from error
     finally:
         for logger, level in zip(loggers, levels, strict=True):
             logger.setLevel(level)
 
 
-def make_trainer(
-    dataset: Dataset,
-    settings: ModelSettings,
-    options: dict[str, Any],
-    callbacks: Sequence[Callback] = (),
-    checkpoint_io: CheckpointIO | None = None,
-) -> Trainer:
-    def as_list(name: str) -> list[Any]:
-        given = options.get(name) or []
-        return list(given) if isinstance(given, list | tuple) else [given]
-
-    options = TRAINER_DEFAULTS | {
-        name: value for name, value in options.items() if value is not None
-    }
-    options["callbacks"] = [*callbacks, *as_list("callbacks")]
-    options["plugins"] = as_list("plugins") + ([checkpoint_io] if checkpoint_io else [])
+def make_trainer(dataset: Dataset, settings: ModelSettings, options: dict[str, Any]) -> Trainer:
+    """`options` are the Trainer's arguments, where `None` stands for the default."""
+    given = {name: value for name, value in options.items() if value is not None}
+    options = TRAINER_DEFAULTS | {"max_epochs": settings.most_epochs} | given
     if options["max_epochs"] != -1:
         require_count("trainer.max_epochs", options["max_epochs"])
     if len(dataset.validation) == 0:
@@ -93,6 +86,7 @@ def make_trainer(
     if options.get("devices", "auto") == "auto":
         # One, since several change the rule's sequence; unless torchrun has started several.
         options["devices"] = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    options["enable_progress_bar"] = False  # Lightning's has a bar for each epoch.
     if TorchElasticEnvironment.detect() and (processes := int(os.environ["WORLD_SIZE"])) > 1:
         options["num_nodes"] = processes // int(os.environ["LOCAL_WORLD_SIZE"])
         if options.get("strategy", "auto") == "auto":
