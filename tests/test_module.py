@@ -1,10 +1,11 @@
+"""What the module learns, and how its settings change that."""
+
 import copy
 
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from lightning.pytorch.plugins import MixedPrecision
-from lightning_setup import X, Y, loader, trainer
+from lightning_setup import KINDS, X, Y, loader, trained, trainer
 from problems import assert_same_bits
 from torch.utils.data import DataLoader
 
@@ -14,6 +15,7 @@ from perceptron_torch import (
     PerceptronClassifier,
     PerceptronModule,
     SigmoidPerceptron,
+    SigmoidPerceptronClassifier,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -104,50 +106,57 @@ def test_cutting_batches_into_steps_equals_plain_sgd():
         torch.testing.assert_close(module.layer.state_dict(), plain.state_dict())
 
 
-@pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed", "bf16-true", "16-true", "64-true"])
-@pytest.mark.parametrize("batch_size", [None, 8])
-def test_every_model_learns_in_every_precision(device, precision, batch_size):
-    for layer in Perceptron(7, 3), SigmoidPerceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
-        settings = {"batch_size": batch_size, "schedule": "one_cycle"}
-        module = PerceptronModule(layer, **{} if isinstance(layer, Perceptron) else settings)
-        trainer(8, accelerator=device, precision=precision).fit(module, loader())
-        assert (layer.predict(X) == Y).float().mean() > 0.8
-
-
-@pytest.mark.parametrize("batch_size", [None, 8])
-def test_a_gradient_scaler_as_on_a_gpu(batch_size):
-    """Its scale starts so high that the first steps are skipped."""
-    for layer in Perceptron(7, 3), SigmoidPerceptron(7, 3), MultiLayerPerceptron(7, [16], 3):
-        plugin = MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", init_scale=2**22))
-        settings = {} if isinstance(layer, Perceptron) else {"batch_size": batch_size}
-        try:
-            torch.use_deterministic_algorithms(True)  # Fills uninitialised memory with NaN.
-            trainer(8, plugins=[plugin]).fit(PerceptronModule(layer, **settings), loader())
-        finally:
-            torch.use_deterministic_algorithms(False)
-        assert (layer.predict(X) == Y).float().mean() > 0.8
-
-
-@pytest.mark.parametrize("kind", [Perceptron, SigmoidPerceptron])
-def test_multi_label_targets(kind):
-    signs = torch.where(X[:, :2] > 0, 1, -1)
-    module = PerceptronModule(kind(7, 2), keep="best")
-    trainer(10).fit(module, loader(y=signs), loader(y=signs))
-    assert module.quality["val"].accuracy > 0.95
-
-
-@pytest.mark.parametrize("kind", [Perceptron, SigmoidPerceptron])
-def test_a_nan_is_named_and_leaves_the_layer_alone(kind):
-    x, layer = X.clone(), kind(7, 3)
-    before, x[37, 1] = copy.deepcopy(layer.state_dict()), torch.nan
-    with pytest.raises(ValueError, match="row 5 contains NaN"):
-        trainer(2).fit(PerceptronModule(layer), loader(x))
-    assert_same_bits(layer.state_dict(), before)
-
-
 def test_sgd_that_overflows_is_an_error_and_leaves_the_layer_alone():
     layer = SigmoidPerceptron(7, 3)
     before = copy.deepcopy(layer.state_dict())
     with pytest.raises(ValueError, match="overflowed"):
         trainer(2).fit(PerceptronModule(layer, lr=1e30, weight_decay=1.0), loader())
     assert_same_bits(layer.state_dict(), before)
+
+
+@pytest.mark.parametrize(
+    ("layer", "settings", "message"),
+    [
+        (Perceptron(7, 3), {"weight_decay": 10}, "weight_decay=10 has no effect on the rule"),
+        (Perceptron(7, 3), {"method": "sgd", "margin": 1}, "margin=1 has no effect on SGD"),
+        (SigmoidPerceptron(7, 3), {"multiclass": "banana"}, "multiclass must be"),
+        (SigmoidPerceptron(7, 3), {"mix_every": 4}, "no effect"),
+        (Perceptron(7, 3), {"class_weight": {3: 2}}, "names 3, but the classes are"),
+        (MultiLayerPerceptron(7, 4, 3), {"method": "rule"}, "hidden layers"),
+    ],
+)
+def test_a_setting_without_effect_is_an_error(layer, settings, message):
+    with pytest.raises(ValueError, match=message):
+        PerceptronModule(layer, **settings)
+
+
+def test_method_chooses_the_learner():
+    by_rule = trained(SigmoidPerceptron(7, 3), loader(), method="rule")
+    by_sgd = trained(Perceptron(7, 3), loader(), method="sgd")
+    assert "mistakes" in by_rule.history[-1] and "loss" in by_sgd.history[-1]
+    assert all((each.layer.predict(X) == Y).float().mean() > 0.8 for each in (by_rule, by_sgd))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_trained_layer_is_the_start(kind):
+    x = X * 100 + 30
+    first = trained(kind(7, 3), loader(x), 10)
+    second = trained(first.layer, loader(x[:32], Y[:32]), 1)
+    assert torch.cosine_similarity(first.layer.weight, second.layer.weight).min() > 0.97
+
+
+def test_a_given_rate_takes_the_rows_as_they_are_in_the_estimator_and_the_module():
+    x, settings = 3 * X + 1, {"lr": 0.01, "batch_size": 20, "schedule": "constant"}
+    start = SigmoidPerceptron(7, 3)
+    weight, bias = (tensor.detach().numpy() for tensor in start.parameters())
+
+    def estimators_weight(**more):
+        model = SigmoidPerceptronClassifier(**settings, **more, shuffle=False, max_iter=2)
+        return torch.from_numpy(model.fit(x, Y, coef_init=weight, intercept_init=bias).coef_)
+
+    as_given = estimators_weight(standardize=False)
+    torch.testing.assert_close(estimators_weight(), as_given)
+    torch.testing.assert_close(
+        trained(start, loader(x, batch_size=100), 2, **settings).layer.weight, as_given
+    )
+    assert not torch.allclose(estimators_weight(standardize=True), as_given, atol=1e-3)

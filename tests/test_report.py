@@ -20,6 +20,7 @@ from perceptron_torch import (
     Perceptron,
     PerceptronClassifier,
     SigmoidPerceptronClassifier,
+    load,
 )
 from perceptron_torch.data.dataset import Source
 from perceptron_torch.data.settings import DataSettings
@@ -91,11 +92,41 @@ def test_reports_for_several_labels_a_row(cli):
     assert "micro AP" in page and "Strongest features" in page and "Confusion" not in page
 
 
-def test_the_shipped_comparison_runs():
+def shipped_comparison(**data):
     settings = CompareSettings.from_config("compare")
-    settings.data.source, settings.seeds = "iris", [0]
-    rows = compare(settings).rows
+    settings.data, settings.seeds, settings.devices = DataSettings(**data), [0], ["cpu"]
+    for contender in settings.contenders:
+        contender.max_epochs = 5
+    return compare(settings)
+
+
+def test_the_shipped_comparison_runs():
+    rows = shipped_comparison(source="iris").rows
     assert len(rows) == 6 and all(row["test_accuracy"] > 0.7 for row in rows)
+
+
+def test_two_labels_a_row_are_not_taken_for_two_classes(cli):
+    x = np.random.default_rng(0).normal(size=(400, 2))
+    np.savez("rows.npz", x=x, y=x > 0)
+    cli("train --config rule --data.source rows.npz --trainer.max_epochs 5 --output run")
+    assert (load("run").predict(x) == (x > 0)).mean() > 0.95
+    results = shipped_comparison(source="rows.npz")
+    assert [row["test_micro_f1"] > 0.9 for row in results.rows] == [True] * 5
+    assert "“minimum distance” is left out" in results.method
+
+
+@pytest.mark.parametrize("is_on_disk", [False, True])
+def test_row_weights_reach_every_contender_and_a_run(cli, is_on_disk):
+    """Most labels are flipped, but those rows weigh next to nothing."""
+    x, is_true = np.random.default_rng(0).normal(size=(600, 2)), np.arange(600) % 3 == 0
+    np.save("x.npy", x.astype(np.float32))
+    np.save("y.npy", (x[:, 0] > 0) == is_true)
+    np.save("w.npy", np.where(is_true, 1, 0.001))
+    data = {"source": "x.npy", "label": "y.npy", "weight": "w.npy", "memory_map": is_on_disk}
+    options = " ".join(f"--data.{key} {str(value).lower()}" for key, value in data.items())
+    cli(f"train --config rule {options} --trainer.max_epochs 5 --output run")
+    models = [load("run"), *(fit.model for fit, _ in shipped_comparison(**data).examples.values())]
+    assert [(model.predict(x) == (x[:, 0] > 0)).mean() > 0.85 for model in models] == [True] * 7
 
 
 @pytest.mark.parametrize("source", ["xor", "iris"])

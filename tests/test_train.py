@@ -204,3 +204,25 @@ def test_accumulated_gradients_and_max_steps(cli):
     cli(f"{line} --trainer.max_steps 50 --output run")
     assert torch.load("run/checkpoint.ckpt")["global_step"] == 50
     assert metrics("run")["train_accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("precision", ["64-true", "bf16-true"])
+@pytest.mark.parametrize("config", ["rule", "mlp"])
+def test_other_precisions(cli, config, precision):
+    line = f"train --config {config} --data.source wine --trainer.max_epochs 5 --output run"
+    cli(f"{line} --trainer.precision {precision}")
+    assert metrics("run")["train_accuracy"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("options", "epochs"),
+    [
+        ("", 400),
+        ("--model.kind mlp", 400),
+        ("--model.margin 1", 100),
+        ("--config sigmoid --model.lr 0.1", 100),
+    ],
+)
+def test_only_runs_that_stop_by_themselves_get_more_epochs(cli, options, epochs):
+    cli(f"train --data.source and {options} --trainer.max_steps 1 --output run")
+    assert f"max_epochs: {epochs}\n" in Path("run/config.yaml").read_text()

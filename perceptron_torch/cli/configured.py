@@ -1,5 +1,6 @@
 """The commands that take a config: train and compare."""
 
+import argparse
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -89,15 +90,14 @@ def _parser(command: str, purpose: str) -> Any:
 
 def _parsed(parser: Any, arguments: list[str]) -> tuple[Any, list[Path]]:
     """The config, and the files that it names. They are parsed first, so that options win."""
-    files, options, words = [], [], iter(enumerate(arguments))
-    for place, word in words:
-        option, has_value, value = word.partition("=")
-        is_last_or_bare = "".join(arguments[place + 1 : place + 2] or "--").startswith("--")
-        if option == "--config":
-            files.append(find_config(value if has_value else next(words, (0, ""))[1]))
-        else:
-            options.append(f"{word}=true" if word in _SWITCHES and is_last_or_bare else word)
-    return parser.parse_args([*(f"--config={path}" for path in files), *options]), files
+    first = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
+    first.add_argument("--config", action="append", default=[], type=find_config)
+    for switch in _SWITCHES:
+        first.add_argument(switch, nargs="?", const="true", default=argparse.SUPPRESS)
+    found, options = first.parse_known_args(arguments)
+    files = vars(found).pop("config")
+    named = [*(("config", path) for path in files), *vars(found).items()]
+    return parser.parse_args([*(f"--{key}={value}" for key, value in named), *options]), files
 
 
 def _without_inherited_idle(

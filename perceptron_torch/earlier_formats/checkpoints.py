@@ -70,9 +70,12 @@ def run_settings(settings: Any, version: int, identity: dict[str, Any], config: 
     """The settings with which a run that began in an earlier version goes on.
 
     Its SGD was one cycle unless it said otherwise, and the shipped configs held rows out for
-    validation. Version 1 read no text, and let settings through that had no effect.
+    validation and named the epochs. Version 1 read no text, and let settings through that had no
+    effect.
     """
-    model, data = settings.model, settings.data
+    model, data, trainer = settings.model, settings.data, settings.trainer
+    if trainer.get("max_epochs") is None and "trainer" in config:
+        trainer = trainer | {"max_epochs": config["trainer"]["max_epochs"]}
     if model.schedule == "auto" and "schedule" in model.effective_keys:
         model = replace(model, schedule="one_cycle")
     if data.validation_fraction == 0 and "data" in config:
@@ -85,7 +88,7 @@ def run_settings(settings: Any, version: int, identity: dict[str, Any], config: 
             and identity.get(f"model.{name}") == json.loads(json.dumps(value))
         }
         model, data = replace(model, **idle), replace(data, text=data.text or False)
-    return replace(settings, model=model, data=data)
+    return replace(settings, model=model, data=data, trainer=trainer)
 
 
 def run_identity(earlier: dict[str, Any], current: dict[str, Any], version: int) -> dict[str, Any]:

@@ -1,14 +1,13 @@
 """Decision regions and lines of two features, still and moving."""
 
+import io
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from matplotlib.animation import FuncAnimation, PillowWriter
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
+from PIL import Image
 
 from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
@@ -61,27 +60,34 @@ def decision_regions(
         extent = (*ax.get_xlim(), *ax.get_ylim())
         ax.imshow(tints, origin="lower", extent=extent, aspect="auto", zorder=0)
 
+    number = len(ax.lines)
+    look: dict[str, Any] = {"color": _LINE_COLOURS[number % 4], "linewidth": 1.2}
     if line is None:
         is_edge = (regions[1:, 1:] != regions[:-1, 1:]) | (regions[1:, 1:] != regions[1:, :-1])
-        ax.plot(*grid[1:, 1:][is_edge].T, "s", markersize=1, markeredgewidth=0, zorder=0.5)
+        ax.plot(*grid[1:, 1:][is_edge].T, "s", markersize=1, markeredgewidth=0, zorder=0.5, **look)
         equation = "" if is_edge.any() else "no boundary in view"
     elif line[0] == np.inf:
-        ax.axvline(line[1])
+        ax.axvline(line[1], linestyle=_LINE_STYLES[number % 4], **look)
         equation = f"{style.label(names[0])} = {line[1]:.4g}"
     else:
-        ax.plot(across, line[0] * across + line[1])
+        ax.plot(across, line[0] * across + line[1], _LINE_STYLES[number % 4], **look)
         offset = f"{'−' if line[1] < 0 else '+'} {abs(line[1]):.4g}"
         equation = f"{style.label(names[1])} = {line[0]:.4g} · {style.label(names[0])} {offset}"
-    name = style.label(label or f"model {len(ax.lines)}", 40)
+    name = style.label(label or f"model {number + 1}", 40)
     ax.lines[-1].set_label(f"{name}: {equation}" if equation else name)
     ax.set_title(equation if is_first else "", size=10)
-    _tell_apart(ax)
+    if number == 1 and (of_classes := ax.get_legend()):  # Or the next legend would replace it.
+        ax.add_artist(of_classes).set_clip_on(False)
+    if number:
+        below: dict[str, Any] = {"loc": "upper center", "bbox_to_anchor": (0.5, -0.12)}
+        labels = [str(each.get_label()) for each in ax.lines]
+        ax.legend(ax.lines, labels, markerscale=6, frameon=False, **below)
     return style.finished(ax)
 
 
 def animate_updates(
-    path: Path, units: Sequence[Layer], updates: Sequence[Visit], x: Any, y: Any, **looks: Any
-) -> None:
+    units: Sequence[Layer], updates: Sequence[Visit], x: Any, y: Any, **looks: Any
+) -> bytes:
     """A GIF of one unit at the start, and then before and after each update.
 
     `units` has the first weights, and those after each update. `looks` are `decision_regions`'s.
@@ -89,7 +95,7 @@ def animate_updates(
     ax = style.axes_or_new(None, _SIZE)
     figure: Any = ax.figure
 
-    def draw(number: int) -> list[Any]:
+    def frame(number: int) -> Image.Image:
         ax.clear()
         for unit in units:  # Every frame has the same view.
             _keep_in_view(ax, _line_of(unit), x.numpy())
@@ -100,13 +106,15 @@ def animate_updates(
             decision_regions(units[number - 1], x, y, ax=ax, label="before", **looks)
             ax.scatter(x[visit.row, 0], x[visit.row, 1], 160, facecolors="none", edgecolors="black")
             title = f"update {number}, in epoch {visit.epoch}, for the ringed row"
-        return [ax.set_title(title, size=10, fontfamily=style.fonts())]
+        ax.set_title(title, size=10, fontfamily=style.fonts())
+        return Image.open(io.BytesIO(style.png(ax, dpi=80))).convert("RGB")
 
-    draw(1)
-    figure.draw_without_rendering()
+    frame(1)
     figure.set_layout_engine("none")  # Or the axes would shift with each legend.
-    frames = [0, 0, *range(len(units)), *[len(updates)] * 4]  # The first and last are held.
-    FuncAnimation(figure, draw, frames, init_func=list).save(path, PillowWriter(fps=2), dpi=80)
+    first, *others = map(frame, range(len(units)))
+    milliseconds, gif = [1500, *[500] * (len(others) - 1), 2500], io.BytesIO()
+    first.save(gif, "GIF", save_all=True, append_images=others, duration=milliseconds, loop=0)
+    return gif.getvalue()
 
 
 def _class_indices(model: Any, y: Any, classes: Any) -> tuple[Sequence[Any], np.ndarray]:
@@ -168,18 +176,3 @@ def _scatter(
     ax.margins(0.08)
     ax.set(xlim=ax.get_xlim(), ylim=ax.get_ylim())  # The lines' ends must not stretch them.
     ax.set(xlabel=style.label(names[0], 40), ylabel=style.label(names[1], 40))
-
-
-def _tell_apart(ax: Axes) -> None:
-    """Give each boundary its own look, and several of them a legend beside the classes' one."""
-    keys = []
-    for number, line in enumerate(ax.lines):
-        dashes: Any = "-" if line.get_linestyle() == "None" else _LINE_STYLES[number % 4]
-        keys.append(Line2D([], [], color=_LINE_COLOURS[number % 4], linestyle=dashes))
-        line.set(color=keys[-1].get_color(), linewidth=1.2)
-        line.set_linestyle(dashes if line.get_marker() == "None" else "None")
-    if len(keys) == 2 and (of_classes := ax.get_legend()):
-        ax.add_artist(of_classes).set_clip_on(False)
-    if len(keys) > 1:
-        labels = [str(line.get_label()) for line in ax.lines]
-        ax.legend(keys, labels, loc="upper center", bbox_to_anchor=(0.5, -0.12), frameon=False)

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -105,13 +103,10 @@ def save_animation(run: RecordedRun) -> str:
         updates.append(visit)
     if not updates:
         return "No animation: the rule made no update"
-    with TemporaryDirectory() as folder:
-        path = Path(folder, "updates.gif")
-        regions.animate_updates(path, units, updates, **_points(run.dataset))
-        files.write(run.folder / path.name, path.read_bytes())
-    return (
-        f"updates.gif shows {'the first ' * (len(updates) == _MOST_FRAMES)}{len(updates)} update(s)"
-    )
+    gif = regions.animate_updates(units, updates, **_points(run.dataset))
+    files.write(run.folder / "updates.gif", gif)
+    which = "the first " if len(updates) == _MOST_FRAMES else ""
+    return f"updates.gif shows {which}{len(updates)} update(s)"
 
 
 def _points(dataset: Dataset) -> dict[str, Any]:

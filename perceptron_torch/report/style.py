@@ -75,9 +75,9 @@ def finished(ax: Axes) -> Axes:
     return ax
 
 
-def png(picture: Any) -> bytes:
+def png(picture: Any, dpi: int = 120) -> bytes:
     """Of a Figure, or of the figure of an Axes."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # No installed font has it.
-        picture.figure.savefig(content := io.BytesIO(), format="png", dpi=120)
+        picture.figure.savefig(content := io.BytesIO(), format="png", dpi=dpi)
     return content.getvalue()

@@ -86,11 +86,15 @@ class ModelJob:
         if self.settings.kind == "class_means":
             return self._class_means()
         self._compile_kernels()
-        module, self.module.job = self.module, self
+        module, trainer = self.module, self.trainer
+        module.job = self
         try:
-            self.trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
+            trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
         finally:
-            module.release()
+            # Lightning's objects refer to each other, and so would keep the rows for long.
+            del module.job
+            for batches in filter(None, (trainer.train_dataloader, trainer.val_dataloaders)):
+                vars(batches).clear()
         if not module.history:
             raise ValueError("the trainer's limits left no epoch to run")
         run = module.run
@@ -186,7 +190,6 @@ class _JobModule(PerceptronModule):
     """Has all of a job's rows at hand, and so holds some out and makes its own batches."""
 
     job: ModelJob
-    _loaders: tuple[Batches, ...] = ()
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -197,28 +200,18 @@ class _JobModule(PerceptronModule):
     def train_dataloader(self) -> Batches:
         fold, is_sgd = self.run.fold, self.method == "sgd"
         assert fold is not None
-        return self._shared(Batches(fold.rows, self.job.rows_in_batch, is_sgd, visits=fold.visits))
+        rank, ranks = self.global_rank, self.trainer.world_size
+        return Batches(fold.rows, self.job.rows_in_batch, is_sgd, rank, ranks, fold.visits)
 
     def val_dataloader(self) -> Batches:
-        validation = self.job.dataset.validation
-        return self._shared(Batches(rows_of(validation, self.job.units, self.device, FILE_ORDER)))
+        validation = rows_of(self.job.dataset.validation, self.job.units, self.device, FILE_ORDER)
+        return Batches(validation, rank=self.global_rank, ranks=self.trainer.world_size)
 
     def on_fit_end(self) -> None:
         super().on_fit_end()
         if self.history:  # The held-out rows have joined in.
             self._publish()
             self.history[-1]["seconds"] += self._seconds_outside_epochs
-
-    def release(self) -> None:
-        """Let go of the rows. Lightning's objects refer to each other, and so live on for long."""
-        for batches in self._loaders:
-            vars(batches).clear()
-        del self.job
-
-    def _shared(self, batches: Batches) -> Batches:
-        batches.rank, batches.ranks = self.global_rank, self.trainer.world_size
-        self._loaders += (batches,)
-        return batches
 
     def _is_blank(self) -> bool:
         return is_untrained(self.layer)

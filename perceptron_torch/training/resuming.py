@@ -3,7 +3,7 @@
 import json
 import pickle
 import zlib
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -82,9 +82,6 @@ class EarlierRun:
         if self.first_version == CHECKPOINT_VERSION:
             return settings
         config = self._config()
-        if settings.trainer.get("max_epochs") is None:  # The shipped configs used to name it.
-            limit = {"max_epochs": config.get("trainer", {}).get("max_epochs")}
-            settings = replace(settings, trainer=settings.trainer | limit)
         return earlier_formats.run_settings(settings, self.first_version, self.identity, config)
 
     def require_same(self, identity: dict[str, Any], max_epochs: int | None) -> None:

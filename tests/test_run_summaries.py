@@ -1,4 +1,4 @@
-"""Rare classes, what was learned, the figures reported, and homework."""
+"""What a run tells of rare classes, and of what it has learned."""
 
 from pathlib import Path
 
