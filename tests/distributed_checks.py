@@ -56,7 +56,7 @@ def check_a_users_loader():
     x, y = lightning_setup.X * 0.01 + 3, lightning_setup.Y
     for layer, options in (Perceptron(7, 3), {"mix_every": None}), (SigmoidPerceptron(7, 3), {}):
         module = PerceptronModule(layer, class_weight="balanced", **options)
-        on_two_ranks(5).fit(module, lightning_setup.loader(x, y, batch_size=16))
+        on_two_ranks(10).fit(module, lightning_setup.loader(x, y, batch_size=16))
         assert_same_bits(*from_both(layer.state_dict()))
         assert (layer.predict(x) == y).float().mean() > 0.85
 
