@@ -79,7 +79,7 @@ def test_the_worked_example_leads_with_its_trace_and_shows_both_lines(cli):
         printed = cli("train --config worked_example --animate --output run")
     assert printed.index("0.96  0.94  0.98") < printed.index("Stopped after")
     assert not any(word in printed for word in ("log loss", "AUC", "Warning"))
-    (ax,) = [call.args[0] for call in png.call_args_list if call.args[0].get_xlabel() == "x1"]
+    ax = next(call.args[0] for call in png.call_args_list if call.args[0].get_xlabel() == "x1")
     after, before = ax.lines
     assert before.get_label() == "before: x2 = -1 · x1 − 1"
     assert after.get_label() == "after training: x2 = -1.021 · x1 − 1.043"

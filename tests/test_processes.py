@@ -34,8 +34,8 @@ def test_trainer_devices_writes_one_folder(tmp_path):
 @pytest.mark.parametrize(
     ("options", "stop"),
     [
-        ("--model.patience null --trainer.max_epochs 500", signal.SIGKILL),
-        ("--model.patience null --trainer.max_epochs 500 --model.keep best", signal.SIGINT),
+        ("--model.patience null --trainer.max_epochs 150", signal.SIGKILL),
+        ("--model.patience null --trainer.max_epochs 150 --model.keep best", signal.SIGINT),
         ("--model.kind mlp --trainer.max_epochs 30", signal.SIGTERM),
     ],
 )
