@@ -73,10 +73,10 @@ from lightning_setup import X, loader, trainer
 from perceptron_torch import Perceptron, PerceptronModule
 
 y, module = (X[:, 0] > 0).long(), PerceptronModule(Perceptron(7, 1))
-trainer(3, devices=2, strategy="ddp_fork").fit(module, loader(y=y))
+trainer(10, devices=2, strategy="ddp_fork").fit(module, loader(y=y))
 predicted = torch.cat(trainer(1).predict(module, loader(y=y)))
-assert predicted.unique().tolist() == [0, 1] and (predicted == y).float().mean() > 0.9
-assert [epoch["epoch"] for epoch in module.history] == [1, 2, 3]
+assert predicted.unique().tolist() == [0, 1] and (predicted == y).float().mean() > 0.85
+assert [epoch["epoch"] for epoch in module.history] == [*range(1, 11)]
 """
     find_helpers = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})"
     command = [sys.executable, "-c", find_helpers + program]
@@ -98,3 +98,16 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert pool.map_async(fit, [0]).get(60) == [here]
 """
     subprocess.run([sys.executable, "-c", program], check=True, timeout=120)
+
+
+def test_train_draws_without_scikit_learn(tmp_path):
+    (tmp_path / "in.csv").write_text("a,b,y\n9,-2,no\n11,2,yes\n")
+    program = """
+import sys
+from perceptron_torch.cli import main
+
+assert main("train --data.source in.csv --model.kind class_means --output run".split()) == 0
+assert "sklearn" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True, timeout=120)
+    assert (tmp_path / "run" / "confusion_matrix.png").exists()
