@@ -145,6 +145,7 @@ def test_a_trained_layer_is_the_start(kind):
     assert torch.cosine_similarity(first.layer.weight, second.layer.weight).min() > 0.97
 
 
+@pytest.mark.filterwarnings("ignore:the model is no better")  # When standardised, at this rate.
 def test_a_given_rate_takes_the_rows_as_they_are_in_the_estimator_and_the_module():
     x, settings = 3 * X + 1, {"lr": 0.01, "batch_size": 20, "schedule": "constant"}
     start = SigmoidPerceptron(7, 3)

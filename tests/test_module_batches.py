@@ -88,3 +88,8 @@ def test_a_nan_is_named_and_leaves_the_layer_alone(kind):
     with pytest.raises(ValueError, match="row 5 contains NaN"):
         trainer(2).fit(PerceptronModule(layer), loader(x))
     assert_same_bits(layer.state_dict(), before)
+
+
+def test_the_pocket_refuses_an_iterator_at_the_start():
+    with pytest.raises(ValueError, match="reads the rows again"):
+        trained(Perceptron(7, 3), iter(list(loader())), keep="best")

@@ -114,3 +114,4 @@ def test_a_runs_folder(cli, name):
         assert "Resuming" in cli(
             f"train --config rule --data.source {source} --output {name} --resume"
         )
+        assert "max_epochs: 4\n" in Path(name, "config.yaml").read_text()

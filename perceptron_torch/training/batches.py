@@ -36,11 +36,11 @@ class _RowsOnDisk(Rows):
     split: Split | None = None
 
     def read(self, places: Tensor | None = None) -> Iterator[Batch]:
-        assert self.split is not None
         visits = self.batch.part(slice(None) if places is None else places)
+        assert self.split is not None and visits.order is not None
         labels = replace(visits, x=visits.x[:, :0])
         for part in rows.slabs(len(visits), rows.row_bytes(visits.x), _BATCH_BYTES):
-            yield replace(labels.gathered(part), x=self.split.take(visits.part(part).order))
+            yield replace(labels.gathered(part), x=self.split.take(visits.order[part]))
 
     def shuffled(self, places: np.ndarray, epoch: int, epochs: int = 1) -> Tensor:
         """Blocks in a random order, then rows shuffled among some hundreds of blocks.

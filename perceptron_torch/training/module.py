@@ -80,6 +80,7 @@ class PerceptronModule(EvaluatingModule):
         self.method, self.mix_every, self.seed = method, mix_every, seed
         self._allows_idle_settings = earlier_formats.are_version_1_settings(settings)
         self._is_restored = self._is_in_epoch = False
+        self._published: int | None = None  # The checksum of what the layer last received.
         if layer is not None:
             self._adopt(layer)
         hyperparameters = {"method": self.method, "mix_every": mix_every, "seed": seed}
@@ -254,7 +255,6 @@ class PerceptronModule(EvaluatingModule):
             learner = Learner.for_rule(weight.shape, len(parameters) > 1, weight, rule, self.seed)
             learner.method.mix_every = self.mix_every  # type: ignore[union-attr]
         self.run = Training(learner, self.seed)
-        self._published: int | None = None  # The checksum of what the layer last received.
         # A submodule, so that DDP shares its gradients.
         self.network: nn.Module | None = getattr(learner.method, "network", None)
         if not self._is_blank() and (self.method == "sgd" or any(map(Tensor.any, parameters))):
@@ -265,18 +265,17 @@ class PerceptronModule(EvaluatingModule):
         return self.run.learner.profile.standardizes and is_untrained(self.layer)
 
     def _begin(self) -> None:
-        run = self.run
-        can_read = loaders.can_be_read_again(self.trainer.train_dataloader)
+        run, loader = self.run, self.trainer.train_dataloader
+        if run.learner.method.keep == "best" and isinstance(loader, Iterator):
+            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
+        can_read = loaders.can_be_read_again(loader)
         judging = loaders.validation_sample(self, run.ranks) if run.wants_judge else None
         run.begin_reading(self._training_rows if can_read else None, judging)
         if not self._is_restored:
             run.go_on(self._training_rows)
 
     def _training_rows(self) -> Iterator[Batch]:
-        loader = self.trainer.train_dataloader
-        if isinstance(loader, Iterator):
-            raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
-        return loaders.read(self, loader, self.trainer.num_training_batches)
+        return loaders.read(self, self.trainer.train_dataloader, self.trainer.num_training_batches)
 
     def _close_epoch(self) -> None:
         self._is_in_epoch, run = False, self.run
