@@ -12,8 +12,9 @@ from perceptron_torch.training.trainers import quiet_lightning
 
 SUITES = {
     "accuracy": "accuracy",
-    "pixels": "accuracy",
-    "text": "accuracy",
+    "labels": "accuracy",
+    "commands": "accuracy",
+    "defaults": "default_fits",
     "probes": "probes",
     "fit": "rule",
     "variants": "rule",
@@ -37,14 +38,17 @@ def main() -> None:
     parser.add_argument("--device", default="cuda", help="for the gpu suite")
     parser.add_argument("--fashion", type=Path, help="the folder of Fashion-MNIST's IDX files")
     parser.add_argument(
-        "--data", type=Path, help="a folder of tables, .npz embeddings and banking77"
+        "--data", type=Path, help="the folder of public data; see docs/benchmarks.md"
     )
+    parser.add_argument("--cache", type=Path, help="keep the tuned peers' accuracies here")
     parser.add_argument("--json", type=Path, help="also write the figures to this file")
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
         parser.error(f"no such suite: {', '.join(unknown)}")
 
-    bench = Bench(options.repeats, options.scale, options.device, options.fashion, options.data)
+    bench = Bench(
+        options.repeats, options.scale, options.device, options.fashion, options.data, options.cache
+    )
     machine = environment("scikit-learn", "numpy")
     print(", ".join(f"{name} {value}" for name, value in machine.items()))
     for suite in options.suites or [name for name in SUITES if name != "gpu"]:

@@ -31,7 +31,7 @@ from perceptron_torch import (
 from perceptron_torch.kernels import Rule, Standardizer
 
 ESTIMATORS = [PerceptronClassifier, SigmoidPerceptronClassifier, MultiLayerPerceptronClassifier]
-MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint"), (70, "joint")]
+MODES = [(1, "ovr"), (5, "ovr"), (3, "multilabel"), (5, "joint"), (130, "joint")]
 
 
 @pytest.fixture(autouse=True)

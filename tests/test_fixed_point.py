@@ -96,7 +96,7 @@ def test_standardised_rows_equal_the_reference(device, problem, limits, is_spars
     assert_same_bits(actual, train(*job, rule, "auto", row_weights))  # The CPU kernel's own way.
 
 
-@pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (70, "joint")])
+@pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (130, "joint")])
 def test_more_rows_than_the_longest_block(device, units, mode):
     problem = Problem(4097, 40, units, mode, average=False, weighted=True)
     assert_same_bits(problem.train(device, epochs=1, backend="torch"), problem.train(epochs=1))
@@ -119,7 +119,7 @@ def test_real_rows_reach_the_accuracy_of_the_cpu_kernel():
     rule = Rule(0.01, margin=0.08 * float(z.square().sum(dim=1).mean()))
 
     def accuracy(name):
-        _, *tensors = train(z[:1000], y[:1000], 10, rule, name, epochs=3)
+        _, _, *tensors = train(z[:1000], y[:1000], 10, rule, name, epochs=3)
         predicted = kernels.classify(z[1000:], *Weights(*tensors, seen=3000).averaged(), name)
         return float((predicted == y[1000:]).float().mean())
 
@@ -148,7 +148,7 @@ def test_rows_that_each_undo_the_last_still_end_and_shrink_the_block():
     assert first == 600 and max(later) < 100
 
 
-@pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (70, "joint")])
+@pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (130, "joint")])
 def test_bad_numbers_end_in_an_error(device, units, mode):
     problem = Problem(100, 9, units, mode)
     for value, name in (torch.nan, "NaN"), (torch.inf, "infinity"):

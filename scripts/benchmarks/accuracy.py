@@ -1,176 +1,183 @@
 """Default settings on raw public data, against tuned logistic regression."""
 
 import json
-import statistics
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from joblib import Memory
+from scipy import sparse
 from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
-from sklearn.metrics import log_loss
+from sklearn.metrics import average_precision_score, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.svm import LinearSVC
 from threadpoolctl import threadpool_limits
 
 from benchmarks import public_sets
-from benchmarks.measuring import Bench, Rows, Seconds, added_megabytes, times, train_quietly
+from benchmarks.measuring import Bench, Rows, Seconds, train_quietly
 from benchmarks.public_sets import Sample
-from perceptron_torch import PerceptronClassifier
+from perceptron_torch import (
+    MultiLayerPerceptronClassifier,
+    PerceptronClassifier,
+    SigmoidPerceptronClassifier,
+)
 
-_CONFIGS = "rule", "sigmoid", "mlp"
+NOISY_TEXT = "emotion", "irony"
+_FEW_SHOT_DRAWS, _FEW_SHOT_TEST_ROWS = 5, 3100
 
 
-@dataclass
-class Outcome:
-    """Means over the splits."""
+class Figures(NamedTuple):
+    accuracy: float
+    auc: float  # With several classes, the mean of each one's against the rest.
+    log_loss: float
+
+    @classmethod
+    def of(cls, model: Any, sample: Sample) -> "Figures":
+        y = sample.y_test
+        shares = np.zeros((len(y), 1 + max(y.max(), sample.y.max())))
+        shares[:, model.classes_] = model.predict_proba(sample.x_test)
+        aucs = [roc_auc_score(y == label, shares[:, label]) for label in np.unique(y)]
+        loss = -np.log(shares[np.arange(len(y)), y].clip(min=1e-15)).mean()
+        return cls((shares.argmax(axis=1) == y).mean(), float(np.mean(aucs)), loss)
+
+
+def tuned(x: Any, y: np.ndarray, x_test: Any, y_test: np.ndarray) -> tuple[list[float], float]:
+    """The peer's figures, and its C. Text is left unscaled, which suits it better."""
+    # Weak penalties take minutes on large sets, and never win there.
+    grid = np.logspace(-3, 0, 7) if x.size > 2_000_000 else 10
+    grid = np.logspace(-3, -1.5, 4) if x.size > 12_000_000 else grid
+    grid = np.logspace(-1, 2, 7) if sparse.issparse(x) else grid
+    search = LogisticRegressionCV(Cs=grid, cv=3, scoring="neg_log_loss", max_iter=200)
+    model = search if sparse.issparse(x) else make_pipeline(StandardScaler(), search)
+    with threadpool_limits(1):
+        figures = Figures.of(model.fit(x, y), Sample(x, y, x_test, y_test))
+    return list(figures), float(np.ravel(search.C_)[0])
+
+
+def peer_of(bench: Bench, sample: Sample) -> tuple[list[float], float]:
+    return Memory(bench.cache, verbose=0).cache(tuned)(**vars(sample))
+
+
+class Gap(NamedTuple):
+    """Means over a set's splits. A point is 0.01."""
 
     ours: float
     tuned: float
+    points: float
+    auc_points: float
     loss_ratio: float
-    best_c: float
 
     @classmethod
-    def on(cls, samples: list[Sample]) -> "Outcome":
-        figures = []
-        for sample in samples:
-            # Weak penalties take minutes on large sets, and never win there.
-            grid = np.logspace(-3, 0, 7) if sample.x.size > 2_000_000 else 10
-            search = LogisticRegressionCV(Cs=grid, cv=3, scoring="neg_log_loss", max_iter=200)
-            with threadpool_limits(1):
-                tuned = make_pipeline(StandardScaler(), search).fit(sample.x, sample.y)
-            models = PerceptronClassifier().fit(sample.x, sample.y), tuned
-            losses = [
-                log_loss(sample.y_test, model.predict_proba(sample.x_test), labels=model.classes_)
-                for model in models
-            ]
-            accuracies = [_accuracy(model, sample) for model in models]
-            figures.append([*accuracies, *losses, np.ravel(search.C_)[0]])
-        ours, theirs, our_loss, their_loss, best_c = np.mean(figures, axis=0).tolist()
-        return cls(ours, theirs, our_loss / their_loss, best_c)
-
-    @property
-    def points(self) -> float:
-        return 100 * (self.ours - self.tuned)
+    def on(cls, bench: Bench, samples: list[Sample], model: Any = None) -> "Gap":
+        model = model or PerceptronClassifier()
+        own = [Figures.of(model.fit(sample.x, sample.y), sample) for sample in samples]
+        ours = Figures(*np.mean(own, axis=0))
+        peer = Figures(*np.mean([peer_of(bench, sample)[0] for sample in samples], axis=0))
+        points = 100 * (ours.accuracy - peer.accuracy), 100 * (ours.auc - peer.auc)
+        return cls(ours.accuracy, peer.accuracy, *points, ours.log_loss / peer.log_loss)
 
     def cells(self) -> dict[str, str]:
         return {
             "ours": f"{self.ours:.3f}",
             "tuned": f"{self.tuned:.3f}",
             "points": f"{self.points:+.1f}",
+            "AUC points": f"{self.auc_points:+.1f}",
             "log loss": f"{self.loss_ratio:.2f}x",
         }
 
 
 def accuracy(bench: Bench) -> Rows:
     warnings.simplefilter("ignore")  # The peer's: rare classes, and fits cut short.
-    on_tables = []
-    for name, samples in public_sets.tables(bench.data):
-        on_tables.append(outcome := Outcome.on(samples))
-        yield "tables, five splits each", {"set": name, **outcome.cells()}
+    groups = {
+        "tables, five splits each": public_sets.tables(bench.data),
+        "text and embeddings": _text_and_embeddings(bench),
+        "a few rows a class": _few_shot(bench),
+    }
+    summaries = []
+    for title, sets in groups.items():
+        gaps = []
+        for name, samples in sets:
+            gaps.append(Gap.on(bench, samples))
+            yield title, {"set": name, **gaps[-1].cells()}
+        summaries += [{"sets": f"{len(gaps)} of {title}", **_summary(gaps)}] if gaps else []
+    yield from (("summary", row) for row in summaries)
 
-    whole, few, configs = [], [], []
+    models = {
+        "sigmoid": SigmoidPerceptronClassifier(),
+        "MLP": MultiLayerPerceptronClassifier(),
+        "MLP of ReLUs": MultiLayerPerceptronClassifier(activation="relu"),
+    }
     for name, sample in public_sets.embeddings(bench.data):
-        whole.append(outcome := Outcome.on([sample]))
-        speed = _speed(bench, sample, partial(_pipeline, C=outcome.best_c))
-        yield "embeddings", {"set": name, **outcome.cells(), **speed}
-        configs.append({"set": name} | _configs([sample], outcome.tuned))
-        for each in 5, 10, 20:
-            samples = [sample.few_shot(each, seed) for seed in range(3)]
-            few.append((f"{name}, {each}", outcome := Outcome.on(samples)))
-            if each == 10:
-                configs.append({"set": f"{name}, 10 a class"} | _configs(samples, outcome.tuned))
-    yield from (("rows a class, three draws each", {"set": n, **o.cells()}) for n, o in few)
-    yield from (("configs, in points against tuned", row) for row in configs)
-
-    everything = [*on_tables, *whole, *(outcome for _, outcome in few)]
-    yield (
-        "summary",
-        {
-            "mean points, tables": f"{statistics.fmean(o.points for o in on_tables):+.2f}",
-            "worst table": f"{min(o.points for o in on_tables):+.1f}",
-            "median log loss": f"{statistics.median(o.loss_ratio for o in everything):.2f}x",
-        },
-    )
+        row = {kind: f"{Gap.on(bench, [sample], m).points:+.1f}" for kind, m in models.items()}
+        yield "gradient training, in points against tuned", {"set": name, **row}
 
 
-def pixels(bench: Bench) -> Rows:
-    if not bench.fashion:
-        return
-    warnings.simplefilter("ignore")
-    sample = Sample.of(public_sets.raw(bench.fashion).split(0))
-    ours, theirs = PerceptronClassifier(), _pipeline()
-    speed = _speed(bench, sample, lambda: theirs, ours)
-    accuracies = {"ours": _accuracy(ours, sample), "the pipeline": _accuracy(theirs, sample)}
-    yield "Fashion-MNIST pixels", {k: f"{v:.4f}" for k, v in accuracies.items()} | speed
-    for config in _CONFIGS:
-        metrics = _metrics_of(f"--config {config} --data.source {bench.fashion}")
-        row = {"config": config, "accuracy": f"{metrics['test_accuracy']:.4f}"}
-        yield "Fashion-MNIST, configs", row | {"training": Seconds.of([metrics["train_seconds"]])}
+def best_precision(x: Any, y: np.ndarray, x_test: Any, y_test: np.ndarray) -> tuple[float, float]:
+    """The peer's micro average precision at the C that is best on the test rows, and that C."""
+    found = []
+    for c in 0.1, 0.3, 1, 3, 10:
+        fits = (LogisticRegression(C=c).fit(x, label) for label in y.T)
+        shares = np.stack([fit.predict_proba(x_test)[:, 1] for fit in fits], axis=1)
+        found.append((float(average_precision_score(y_test, shares, average="micro")), c))
+    return max(found)
 
 
-def text(bench: Bench) -> Rows:
-    if not bench.data:
-        return
-    train, test = (str(bench.data / name) for name in public_sets.TEXT_FILES)
-    sample = Sample.of(public_sets.raw(train, test_source=test).split(0), is_dense=False)
-    models = PerceptronClassifier(), LinearSVC()
-    seconds = bench.time(*(partial(model.fit, sample.x, sample.y) for model in models))
-    metrics = _metrics_of(f"--config rule --data.source {train} --data.test_source {test}")
-    yield (
-        f"banking77 as {sample.x.shape[1]:,} sparse TF-IDF features",
-        {
-            "ours": f"{_accuracy(models[0], sample):.4f} in {seconds[0]}",
-            "`LinearSVC`": f"{_accuracy(models[1], sample):.4f} in {seconds[1]}",
-            "speed-up": times(seconds[1], seconds[0]),
-            "the train command": f"{metrics['test_accuracy']:.4f}",
-        },
-    )
+def labels(bench: Bench) -> Rows:
+    for name, sample in public_sets.several_labels(bench.data) if bench.data else []:
+        shares = PerceptronClassifier().fit(sample.x, sample.y).predict_proba(sample.x_test)
+        ours = average_precision_score(sample.y_test, shares, average="micro")
+        peer, _ = Memory(bench.cache, verbose=0).cache(best_precision)(**vars(sample))
+        row = {"set": name, "ours": f"{ours:.3f}", "one logistic fit a label": f"{peer:.3f}"}
+        yield "several labels a row: micro average precision", row
 
 
-def _accuracy(model: Any, sample: Sample) -> float:
-    return float((model.predict(sample.x_test) == sample.y_test).mean())
-
-
-def _pipeline(**options: Any) -> Any:
-    return make_pipeline(StandardScaler(), LogisticRegression(**options))
-
-
-def _speed(
-    bench: Bench, sample: Sample, peer: Callable[[], Any], ours: Any = None
-) -> dict[str, Any]:
-    """The peer gets the better of one thread and all."""
-    fit_ours = partial((ours or PerceptronClassifier()).fit, sample.x, sample.y)
-
-    def fit_peer(threads: int | None) -> None:
-        with threadpool_limits(threads):
-            peer().fit(sample.x, sample.y)
-
-    we, *they = bench.time(fit_ours, partial(fit_peer, 1), partial(fit_peer, None))
-    added = added_megabytes(fit_ours) / (sample.x.nbytes / 2**20)
-    speeds = {"our fit": we, "one logistic fit": min(they), "speed-up": times(min(they), we)}
-    return speeds | {"memory added": f"{added:.0%}"}
-
-
-def _configs(samples: list[Sample], tuned: float) -> dict[str, str]:
-    """The shipped configs, which hold a tenth of the rows out for validation."""
-    accuracies: dict[str, list[float]] = {config: [] for config in _CONFIGS}
-    for sample in samples:
+def commands(bench: Bench) -> Rows:
+    """The shipped configs, on files as they are."""
+    runs = []
+    if bench.data:
+        runs += [("rule", str(path), None) for path in bench.data.glob("tables/stroke.csv")]
+        for name in *NOISY_TEXT, "banking77":
+            train, test = public_sets.text_files(bench.data, name)
+            runs.append(("rule", train, test))
+    runs += [(config, str(bench.fashion), None) for config in ("rule", "sigmoid", "mlp")]
+    for config, source, test_source in runs if bench.fashion else runs[:-3]:
         with TemporaryDirectory() as folder:
-            np.savez(f"{folder}/train", x=sample.x, y=sample.y)
-            np.savez(f"{folder}/test", x=sample.x_test, y=sample.y_test)
-            line = f"--data.source {folder}/train.npz --data.test_source {folder}/test.npz"
-            for config, found in accuracies.items():
-                found.append(_metrics_of(f"--config {config} {line}")["test_accuracy"])
-    return {name: f"{100 * (statistics.fmean(v) - tuned):+.1f}" for name, v in accuracies.items()}
+            line = f"--config {config} --data.source {source} --output {folder}"
+            train_quietly(line + (f" --data.test_source {test_source}" if test_source else ""))
+            found = json.loads(Path(folder, "metrics.json").read_text())
+        figures = {
+            n: round(found[f"test_{n}"] or np.nan, 4) for n in ("accuracy", "roc_auc", "log_loss")
+        }
+        times = {"epochs": found["epochs"], "training": Seconds.of([found["train_seconds"]])}
+        yield "the train command", {"config": config, "set": Path(source).name} | figures | times
 
 
-def _metrics_of(line: str) -> dict[str, Any]:
-    with TemporaryDirectory() as folder:
-        train_quietly(f"{line} --output {folder}")
-        return json.loads(Path(folder, "metrics.json").read_text())
+def _text_and_embeddings(bench: Bench) -> Iterator[tuple[str, list[Sample]]]:
+    for name in NOISY_TEXT if bench.data else ():
+        assert bench.data is not None
+        yield f"{name}, TF-IDF", [public_sets.words(bench.data, name)]
+    yield from ((name, [sample]) for name, sample in public_sets.embeddings(bench.data))
+
+
+def _few_shot(bench: Bench) -> Iterator[tuple[str, list[Sample]]]:
+    for name, sample in public_sets.embeddings(bench.data):
+        some = slice(_FEW_SHOT_TEST_ROWS)
+        sample = Sample(sample.x, sample.y, sample.x_test[some], sample.y_test[some])
+        draws = _FEW_SHOT_DRAWS if sample.y.max() < 50 else 2  # Many classes average enough.
+        for each in (5, 10, 20) if np.bincount(sample.y).min() >= 20 else ():
+            yield f"{name}, {each}", [sample.few_shot(each, seed) for seed in range(draws)]
+
+
+def _summary(gaps: list[Gap]) -> dict[str, Any]:
+    _, _, points, auc_points, loss_ratios = np.array(gaps).T
+    return {
+        "mean points": f"{points.mean():+.2f}",
+        "worst": f"{points.min():+.1f}",
+        "mean AUC points": f"{auc_points.mean():+.2f}",
+        "over 2 behind in AUC": int((auc_points < -2).sum()),
+        "median log loss": f"{np.median(loss_ratios):.3f}x",
+        "worst log loss": f"{loss_ratios.max():.2f}x",
+    }

@@ -117,13 +117,14 @@ def _whole_fits(bench: Bench, task: Task) -> Rows:
 
 
 def _crossover(bench: Bench, backends: list[str]) -> Rows:
-    for classes in 2, 10, 100, 1000:
+    """Whole default fits, from narrow tables to embeddings with many classes."""
+    for features, classes in (17, 2), (100, 10), (768, 2), (768, 10), (768, 100), (768, 1000):
         for rows in 2000, 20_000, 200_000:
-            task = _resident(bench, Workload(rows, 768, classes, 1))
-            on_host = replace(task, x=task.x.cpu(), y=task.y.cpu())
-            fits = {"CPU kernel": partial(_train, on_host, "joint", "auto", epochs=3)}
+            task = _resident(bench, Workload(rows, features, classes, 1))
+            fits = {"CPU kernel": partial(PerceptronClassifier().fit, task.x.cpu(), task.y.cpu())}
             for backend in backends:
-                fits[backend] = partial(_train, task, "joint", backend, epochs=3)
+                model = PerceptronClassifier(backend=backend)  # type: ignore[arg-type]
+                fits[backend] = partial(model.fit, task.x, task.y)
             row = dict(zip(fits, bench.time(*fits.values()), strict=True))
             fastest = min(row, key=row.__getitem__)
-            yield "where the CPU wins: 3 joint epochs", _shape(task) | row | {"fastest": fastest}
+            yield "where the CPU wins: the default fit", _shape(task) | row | {"fastest": fastest}

@@ -6,8 +6,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from benchmarks import public_sets
 from benchmarks.measuring import Bench, Rows, Seconds, Workload, times
 from benchmarks.rule import HUNDRED, TEN
 from perceptron_torch import (
@@ -109,13 +109,8 @@ def _through_each(
 
 def steps(bench: Bench, batches: int = 300) -> Rows:
     """What a baseline costs in each step of someone's training loop."""
-    for workload in (
-        Workload(48, 400, 60, 1),
-        Workload(256, 768, 10, 1),
-        Workload(512, 768, 1000, 1),
-    ):
-        size, features, classes = workload.rows, workload.features, workload.classes
-        x, y, _, _ = replace(workload, rows=size * batches, distance=5).make()
+    for name, x, y in _batch_sources(bench, batches):
+        size, features, classes = len(x) // batches, x.shape[1], int(y.max()) + 1
         pairs = list(zip(*(torch.from_numpy(a).split(size) for a in (x, y)), strict=True))
         linear, layer = torch.nn.Linear(features, classes), Perceptron(features, classes)
         optimizer, rule = (
@@ -126,13 +121,25 @@ def steps(bench: Bench, batches: int = 300) -> Rows:
             partial(_sgd_step, linear, optimizer),
             partial(_rule_step, rule),
             Probe(features, classes).update,
+            Probe(features, classes, memory="auto").update,
         )
         totals = bench.time(*(partial(_each, step, pairs) for step in stepping))
-        row = {"rows × features, classes": f"{size} × {features}, {classes:,}"}
+        row = {"rows × features, classes": f"{size} × {features}, {classes:,}, {name}"}
         row["SGD step"] = f"{totals[0] / batches * 1e6:,.0f} µs"
-        for name, total in zip(("`rule.step`", "`Probe.update`"), totals[1:], strict=True):
-            row[f"{name} speed-up"] = times(totals[0], total)
+        faces = "`rule.step`", "`Probe.update`", 'with `memory="auto"`'
+        for face, total in zip(faces, totals[1:], strict=True):
+            row[face] = times(totals[0], total)
         yield "one batch, against an SGD step of an `nn.Linear`", row
+
+
+def _batch_sources(bench: Bench, batches: int) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+    for size, features, classes in (48, 400, 60), (256, 768, 10), (512, 768, 1000):
+        x, y, _, _ = Workload(size * batches, features, classes, 1, distance=5).make()
+        yield "synthetic", x, y
+    for name, sample in public_sets.embeddings(bench.data, "*-gpt2"):
+        if len(sample.y) >= 10_000:
+            drawn = np.random.default_rng(0).integers(len(sample.y), size=256 * batches)
+            yield name, sample.x[drawn], sample.y[drawn]
 
 
 def _each(step: Callable[..., Any], pairs: list[tuple[Any, Any]]) -> None:

@@ -45,6 +45,7 @@ class Bench:
     device: str
     fashion: Path | None
     data: Path | None
+    cache: Path | None = None
     tables: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
 
     def time(self, *calls: Callable[[], Any], own_clock: bool = False) -> list[Seconds]:

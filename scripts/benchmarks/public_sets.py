@@ -12,14 +12,12 @@ from perceptron_torch.data.dataset import Dataset, Source
 from perceptron_torch.data.settings import DataSettings
 
 _BUILT_IN = "iris", "wine", "breast_cancer", "digits"
-_TABLE_ENDINGS = ".csv", ".data", ".txt", ""
 # What some files, as they are downloaded, leave to be said.
 _OPTIONS: dict[str, dict[str, Any]] = {
     "breast-cancer-wisconsin.data": {"drop": [0]},
     "letter-recognition.data": {"label": 0},
     "penguins.csv": {"label": "species"},
 }
-TEXT_FILES = "banking77-train.csv", "banking77-test.csv"
 
 
 @dataclass
@@ -55,16 +53,32 @@ def raw(source: str | Path, **options: Any) -> Source:
 
 def tables(folder: Path | None, splits: int = 5) -> Iterator[tuple[str, list[Sample]]]:
     """The built-in sets, then each table in the folder, whose last column is the label."""
-    paths = sorted(folder.iterdir()) if folder else []
-    paths = [p for p in paths if p.suffix in _TABLE_ENDINGS and p.name not in TEXT_FILES]
+    paths = sorted(folder.glob("tables/*")) if folder else []
     for source in *_BUILT_IN, *map(str, paths):
         name = Path(source).name
         table = raw(source, **_OPTIONS.get(name, {}))
         yield name, [Sample.of(table.split(seed)) for seed in range(splits)]
 
 
-def embeddings(folder: Path | None) -> Iterator[tuple[str, Sample]]:
+def text_files(folder: Path, name: str) -> list[str]:
+    return [str(folder / f"{name}-{part}.csv") for part in ("train", "test")]
+
+
+def words(folder: Path, name: str, **options: Any) -> Sample:
+    """A text set as the sparse TF-IDF features that the train command makes."""
+    train, test = text_files(folder, name)
+    return Sample.of(raw(train, test_source=test, **options).split(0), is_dense=False)
+
+
+def several_labels(folder: Path) -> Iterator[tuple[str, Sample]]:
+    yield "GoEmotions, text", words(folder, "goemotions", label_separator=",")
+    bibtex = raw(folder / "bibtex.svm", test_source=str(folder / "bibtex-test.svm"))
+    yield "bibtex", Sample.of(bibtex.split(0), is_dense=False)
+    yield from embeddings(folder / "labels")
+
+
+def embeddings(folder: Path | None, pattern: str = "*") -> Iterator[tuple[str, Sample]]:
     """Each .npz file in the folder, with the arrays x, y, x_test and y_test."""
-    for path in sorted(folder.glob("*.npz")) if folder else []:
+    for path in sorted(folder.glob(f"{pattern}.npz")) if folder else []:
         with np.load(path) as arrays:
             yield path.stem, Sample(**arrays)

@@ -58,10 +58,14 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     start = 0
     with full_precision(weight.device):
         while start < len(batch):
-            block = batch.gathered(slice(start, start + size))
+            # Sizes are powers of two, since MPS compiles anew for each. The last row pads them.
+            wanted = min(size, len(batch) - start)
+            size = min(size, 1 << (wanted - 1).bit_length())
+            places = torch.arange(start, start + size, device=batch.x.device)
+            block = batch.gathered(places.clamp_(max=len(batch) - 1))
             x = _dense_beside(weight, block.x)
             block = Batch(x, block.targets, block.kind, block.row_weights).to(weight.device)
-            outcome = _settle(block, weights, rule, weights.seen + start)
+            outcome = _settle(block, weights, rule, weights.seen + start, wanted)
             settled = outcome.settled
             _take_steps(outcome.decisions.steps, x, settled, weights, weights.seen + start)
 
@@ -72,7 +76,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
             leads[start : start + settled] = outcome.decisions.leads.amin(dim=0)[:settled]
             finite &= outcome.scores[:, :settled].isfinite().all()
             start += settled
-            # Rows far beyond the settled ones are wasted work. Few sizes spare MPS new graphs.
+            # Rows far beyond the settled ones are wasted work.
             size = min(2 << (settled - 1).bit_length(), longest)
     return Outcome(updated, leads, finite)
 
@@ -93,8 +97,8 @@ def apply(
     return results, finite
 
 
-def _settle(block: Batch, weights: Weights, rule: Rule, visit: int) -> _Block:
-    """Run rounds until the whole block has settled, or its rounds are spent."""
+def _settle(block: Batch, weights: Weights, rule: Rule, visit: int, wanted: int) -> _Block:
+    """Run rounds until the block's first `wanted` rows have settled, or its rounds are spent."""
     x, count = block.x, len(block)
     step_sizes = x.new_full((count,), 2 * float(rule.lr))
     if block.row_weights is not None:
@@ -106,7 +110,7 @@ def _settle(block: Batch, weights: Weights, rule: Rule, visit: int) -> _Block:
     if rule.noise:
         first_scores += rule.noise_for(block, visit, count, weights.weight).T
     gram = (x @ x.T).add_(0 if weights.bias is None else 1).triu_(diagonal=1)
-    places = torch.arange(count, device=x.device)
+    places = torch.arange(count, device=x.device).clamp_(max=wanted - 1)
 
     decisions = judge.decide(first_scores)
     for _ in range(CHECKS_PER_BLOCK):
@@ -114,8 +118,8 @@ def _settle(block: Batch, weights: Weights, rule: Rule, visit: int) -> _Block:
             scores = (decisions.steps @ gram).add_(first_scores)
             before, decisions = decisions, judge.decide(scores)
         # The first row that changed is final too, so even NaN scores cannot stop the progress.
-        settled = 1 + int(torch.where(decisions.differ_from(before), places, count - 1).min())
-        if settled == count:
+        settled = 1 + int(torch.where(decisions.differ_from(before), places, wanted - 1).min())
+        if settled == wanted:
             break
     return _Block(settled, scores, decisions)
 

@@ -16,7 +16,7 @@ from perceptron_torch.kernels.update import needs_update
 
 # Up to here the joint rule's steps are stored in full. Summing them entry by entry takes one
 # thread for each unit and column, which for few units would leave most of a GPU idle.
-FEW_UNITS = 64
+FEW_UNITS = 128
 
 
 class Steps(Protocol):
@@ -63,17 +63,17 @@ class JointJudge:
         self.units = torch.arange(units, device=step_sizes.device)
         self.unit_column = self.units[:, None]
         self.is_true = self.unit_column == self.labels
-        self.step_sizes = step_sizes
-        self.towards_and_away = torch.stack([step_sizes, -step_sizes])
+        self.towards, self.away = self.is_true * step_sizes, -step_sizes
+        self.towards_and_away = torch.stack([step_sizes, self.away])
 
     def decide(self, scores: Tensor) -> Decisions:
         best_wrong, rivals = scores.masked_fill(self.is_true, -torch.inf).max(dim=0, keepdim=True)
         lead = scores.gather(0, self.labels) - best_wrong
-        wrong = _falls_short(lead, self.margin, loses_tie=rivals < self.labels)
+        loses_tie = rivals < self.labels if self.margin is None else True
+        wrong = _falls_short(lead, self.margin, loses_tie)
         steps: Steps
         if len(self.units) <= FEW_UNITS:
-            sizes = self.step_sizes * wrong
-            steps = sizes * self.is_true - sizes * (self.unit_column == rivals)
+            steps = torch.where(self.unit_column == rivals, self.away, self.towards).mul_(wrong)
         else:
             moved = torch.cat([self.labels, rivals])
             steps = TwoStepsARow(moved, self.towards_and_away * wrong, self.units)
