@@ -70,6 +70,13 @@ def test_the_delimiter_is_the_one_that_suits_the_columns():
     assert model.encode("later.csv").tolist() == [[3.5, 703.25]]
 
 
+def test_an_unknown_category_does_not_hide_the_delimiter():
+    model, _ = fit("y,colour,price\n" + as_csv(Y, ["red", "blue"] * 60, X[:, 0]), label="y")
+    Path("later.csv").write_text("green|-147,25\n")
+    with pytest.warns(UserWarning, match="colour"):
+        assert model.encode("later.csv").tolist() == [[0, 0, -147.25]]
+
+
 def test_a_flag_always_wins(cli):
     model, _ = fit(GERMAN, decimal=",")
     error = predict_text(cli, "price\tage\n8,500\t30\n12,50\t30\n", "--decimal .", status=1)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -118,7 +119,9 @@ class Matcher:
         suits = [self._suits(column, row[at]) for column, at in pairs]
         suits += list(self._classes([row[at] for at in places.labels]) != UNSEEN)
         is_as_trained = delimiter == self.about.delimiter != ","  # Commas also mark decimals.
-        return 1 + 3 * sum(suits) / len(suits) + 0.5 * is_as_trained
+        # This breaks a tie: in new|1,5 the bar leaves more characters explained than the comma.
+        explained = sum(len(row[at]) for at in compress(places.features[:64], suits))
+        return 1 + 3 * sum(suits) / len(suits) + 0.5 * is_as_trained + 1e-9 * explained
 
     def is_one_column(self, rows: list[list[str]]) -> bool:
         """Whether the lines hold the only feature alone, so that their commas belong to it."""
