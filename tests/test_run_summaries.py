@@ -42,3 +42,8 @@ def test_weights_by_name_repeat_the_scores(cli):
         (lines.effect / lines.weight)[lines.feature == "bill"], frame.bill.std(), rtol=0.1
     )
     assert Path("run/strongest_features.png").exists()
+
+
+def test_only_the_exact_rule_is_said_not_to_converge(cli):
+    line = "train --data.source xor --model.patience null --trainer.max_epochs 2"
+    assert "converge" not in cli(line) and "did not converge" in cli(f"{line} --model.margin null")

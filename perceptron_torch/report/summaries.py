@@ -37,8 +37,8 @@ _STOPS = {
 def of_run(run: RecordedRun) -> str:
     trained = run.trained
     reason = _STOPS.get(trained.stop_reason, "needs no more")
-    # A rule that held-out rows stop is not meant to converge.
-    is_exact_rule = "mistakes" in trained.history[-1] and trained.held_out_accuracy is None
+    # The default rule is noisy, and not meant to converge.
+    is_exact_rule = "mistakes" in trained.history[-1] and not run.settings.model.is_automatic
     if trained.stop_reason == EPOCH_LIMIT and is_exact_rule:
         updates = trained.history[-1]["mistakes"]
         reason += f", and did not converge: the last one made {updates:,} updates"
