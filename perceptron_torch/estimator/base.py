@@ -22,7 +22,6 @@ from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.targets import unit_count
 from perceptron_torch.layers import Layer
-from perceptron_torch.learning import scaling
 from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
 from perceptron_torch.learning.folds import Rows
 from perceptron_torch.learning.learner import Learner
@@ -300,8 +299,8 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
             self._means, self._deviations = profile.moments.mean, profile.moments.deviation
         elif self._means is None and len(batch) and not batch.x.is_sparse_csr:
             # The exact rule measures nothing, and is not to be slowed down by a pass for this.
-            moments = scaling.measure(lambda: [batch.part(Orders(0).sample(len(batch), 1024))])
-            self._means, self._deviations = moments.mean, moments.deviation
+            some = batch.gathered(Orders(0).sample(len(batch), 1024)).x.cpu().double().numpy()
+            self._means, self._deviations = some.mean(axis=0), some.std(axis=0)
 
     def _rows(self, X: Any) -> Tensor:
         check_is_fitted(self)

@@ -58,6 +58,11 @@ def empty(count: int, features: int) -> Tensor:
     return torch.from_numpy(np.empty((count, features), np.float32))
 
 
+def empty_like_weights(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """Training needs float32 at least, whatever the layer has."""
+    return torch.empty(0, dtype=torch.promote_types(dtype, torch.float32), device=device)
+
+
 def numbered(start: int, stop: int, device: torch.device) -> Tensor:
     """`torch.arange`, which on the CPU would wake torch's threads."""
     if device.type == "cpu":

@@ -5,8 +5,9 @@ second is needed because a margin favours the frequent classes.
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -20,7 +21,8 @@ _MOST_ROWS, _MOST_SCORES = 1024, 1 << 18  # Of a stream's latest rows.
 _FEWEST_ROWS = 32  # To move the bias by.
 _LEAST_FACTOR = 0.05  # On scores of size 1. It keeps the most probable class the predicted one.
 _SHARE_PENALTY = 0.25  # In rows. It holds the second factor near 0 until the rows say otherwise.
-_DOUBT_DECAY = 1.2
+_DOUBT_DECAY = 1.2  # The more rows, the surer the probabilities may be.
+_MOST_STEPS, _TOLERANCE = 30, 1e-3
 _LEAST_GAIN = 2  # In log likelihood: scores that gain less over guessing may do so by chance.
 
 NO_BETTER_THAN_GUESSING = (
@@ -35,6 +37,11 @@ class Factors(NamedTuple):
     factor: float
     share: float
     log_loss: float
+
+
+def effective_rows(weights: np.ndarray) -> float:
+    """How many rows of equal weight would say as much."""
+    return float(weights.sum(dtype=float) ** 2 / np.square(weights, dtype=float).sum())
 
 
 def rows_to_keep(units: int) -> int:
@@ -79,20 +86,17 @@ class Scored:
     @cached_property
     def calibration(self) -> Factors:
         """The one with the least log loss on these rows, by Newton's method."""
-        size, count = self._score_size, self._effective_rows
-        prior = self.prior * (len(self.scores) >= _FEWEST_ROWS)
-
-        def at(factor: float, share: float) -> tuple[float, ...]:
-            return self._loss(factor / size, share, prior, size, _SHARE_PENALTY / count)
-
-        factor, share = (4.0 if self.scores.shape[1] > 16 and self.is_joint else 2.0), 0.0
+        joint_means = self.scores.mean(axis=1, keepdims=True) * self.is_joint
+        size = float(np.abs(self.scores - joint_means).mean()) or 1.0
+        at = self._log_loss_for(self.scores / size, self.prior * (len(self.scores) >= _FEWEST_ROWS))
+        factor, share = 2.0, 0.0
         state = at(factor, share)
-        for _ in range(30):
+        for _ in range(_MOST_STEPS):
             loss, by_factor, by_share, factors, mixed, shares = state
             move = (shares * by_factor - mixed * by_share) / (factors * shares - mixed**2 + 1e-30)
             move = max(-3 * factor, min(move, 0.75 * factor, factor - _LEAST_FACTOR))
             shift = (by_share - mixed * move) / shares
-            if move * by_factor + shift * by_share < 1e-3 * loss:
+            if not move * by_factor + shift * by_share > _TOLERANCE * loss:
                 break
             while (state := at(factor - move, share - shift))[0] > loss * (1 + 1e-9):
                 move, shift = move / 2, shift / 2
@@ -112,10 +116,10 @@ class Scored:
 
     def beats_guessing(self, prior: np.ndarray) -> bool:
         """Whether the scores say clearly more than the classes' shares do."""
-        fitted = replace(self, prior=prior.astype(np.float32))
-        guessing = fitted._loss(0.0, 1.0, fitted.prior, 1.0, 0.0)[0]
-        gain = self._effective_rows * (guessing - self.calibration.log_loss)
-        return gain > _LEAST_GAIN or 2 * (1 - self.accuracy()) <= 1 - self.accuracy(prior)
+        if 2 * (1 - self.accuracy()) <= 1 - self.accuracy(prior):
+            return True
+        guessing = self._log_loss_for(self.scores, prior.astype(np.float32))(0.0, 1.0)[0]
+        return effective_rows(self.weights) * (guessing - self.calibration.log_loss) > _LEAST_GAIN
 
     def state_dict(self) -> dict[str, Any]:
         return {k: torch.tensor(getattr(self, k)) for k in _ARRAYS} | {"is_joint": self.is_joint}
@@ -130,34 +134,12 @@ class Scored:
             return ~self.is_true[np.arange(len(self.is_true)), scores.argmax(axis=1)]
         return ((scores > 0) != self.is_true).sum(axis=1)
 
-    @cached_property
-    def _effective_rows(self) -> float:
-        weights = self.weights.astype(float)
-        return float(weights.sum() ** 2 / np.square(weights).sum())
-
-    @property
-    def _score_size(self) -> float:
-        scores = self.scores
-        centred = scores - scores.mean(axis=1, keepdims=True) if self.is_joint else scores
-        return float(np.abs(centred).mean()) or 1.0
-
-    def _loss(
-        self, factor: float, share: float, prior: np.ndarray, size: float, penalty: float
-    ) -> tuple[float, ...]:
-        """The log loss, its two slopes and its three curvatures, for scores of this `size`."""
+    def _log_loss_for(self, scores: np.ndarray, prior: np.ndarray) -> Callable[..., Any]:
+        count, weights = effective_rows(self.weights), self.weights / self.weights.sum()
         # As if part of a row had a random class, or rows that are all right would mean certainty.
-        doubt = (self._effective_rows + 1) ** -_DOUBT_DECAY / (
-            1 if self.is_joint else self.scores.shape[1]
-        )
-        weights = self.weights / self.weights.sum()
-        sums = _log_loss(
-            self.scores, self.is_true, weights, prior, self.is_joint, factor, share, doubt
-        )
-        loss, by_factor, by_share, factors, mixed, shares = sums
-        return (
-            *(loss + penalty * share**2 / 2, by_factor / size, by_share + penalty * share),
-            *(factors / size**2, mixed / size, shares + penalty),
-        )
+        doubt = (count + 1) ** -_DOUBT_DECAY / (1 if self.is_joint else scores.shape[1])
+        rows = scores, self.is_true, weights, prior
+        return partial(_log_loss, rows, self.is_joint, doubt, _SHARE_PENALTY / count)
 
 
 _ARRAYS = "scores", "is_true", "weights", "prior"
@@ -165,17 +147,15 @@ _ARRAYS = "scores", "is_true", "weights", "prior"
 
 @compiled
 def _log_loss(
-    scores: Any,
-    is_true: Any,
-    weights: Any,
-    prior: Any,
-    is_joint: bool,
-    factor: float,
-    share: float,
-    doubt: float,
+    rows: Any, is_joint: bool, doubt: float, penalty: float, factor: float, share: float
 ) -> tuple[float, ...]:
-    """A unit on its own is a softmax of two classes, whose first scores 0."""
-    loss = by_factor = by_share = factors = mixed = shares = 0.0
+    """The log loss, its two slopes and its three curvatures.
+
+    A unit on its own is a softmax of two classes, whose first scores 0.
+    """
+    scores, is_true, weights, prior = rows
+    loss, by_share, shares = penalty * share**2 / 2, penalty * share, penalty
+    by_factor = factors = mixed = 0.0
     units = scores.shape[1]
     width = units if is_joint else 1
     spared = doubt / max(2, width)

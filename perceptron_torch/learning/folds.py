@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.learning.calibration import effective_rows
 from perceptron_torch.learning.learner import Learned, Learner
 from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.rule import RuleMethod
@@ -64,9 +65,7 @@ class Rows:
 def held_out_parts(rows: Rows, seed: int, most_folds: int) -> list[np.ndarray]:
     """The places of about `HELD_OUT_ROWS` rows, by class. Small data gives several such parts."""
     weights = rows.batch.visited(rows.batch.row_weights)
-    count = (
-        len(rows) if weights is None else weights.sum() ** 2 / np.square(weights, dtype=float).sum()
-    )
+    count = len(rows) if weights is None else effective_rows(weights)
     if rows.groups is None:
         members, classes = None, rows.classes()
     else:
@@ -115,10 +114,8 @@ class Fold:
         if self.is_settled is not None:
             is_due = ~self.is_settled
             is_due[self.epochs % _REVISIT :: _REVISIT] = True
-            places = places[is_due[places]]
-        self._visits = self.rows.shuffled(
-            places if len(places) else self.places, self.epochs, epochs
-        )
+            places = places[is_due[places]] if is_due[places].any() else places
+        self._visits = self.rows.shuffled(places, self.epochs, epochs)
         return self._visits
 
     def end_epoch(self, learned: list[Learned]) -> None:

@@ -25,22 +25,28 @@ from perceptron_torch.learning.states import moved, prefixed, under
 _JOINING = 1 / 3  # As a share of the chosen epochs.
 _JOINED_SHARE = 0.6  # Of the model. The rest is the best review's weights, which steady it.
 _FOLD_WEIGHTS = 1 << 24  # The most that all folds have together.
-_MOST_ROWS = 4000  # Of a validation loader.
+_MOST_ROWS = 2500  # Of a validation loader, up to twice as many are kept.
 _FIRST_VISITS = 1000  # Before the first review.
 _PLAIN_STATE = "best_loss", "best_epoch", "latest_epoch"
 
 
+def next_review(epochs: int, rows: int, fewest_epochs: int) -> int:
+    """The first epoch after this many at which the judging rows are scored."""
+    review = max(1, _FIRST_VISITS // rows)
+    while review <= epochs:  # A short epoch costs less than its review, so early gaps are wider.
+        review += review if review < fewest_epochs else math.ceil(review / 2)
+    return review
+
+
 def sample_of(batches: Iterable[Batch], ranks: Ranks) -> Batch | None:
     """Rows from all over the batches of all ranks, as many as a judge can use."""
-    random, chosen, keys = np.random.default_rng(0), [], np.zeros(0)
+    random, keys, chosen = np.random.default_rng(0), np.zeros(0), list[Batch]()
     for batch in filter(len, batches):
         chosen.append(batch.gathered().to(torch.device("cpu")))
         keys = np.append(keys, random.random(len(batch)))
         if len(keys) > 2 * _MOST_ROWS:  # Those with the lowest keys are a fair sample so far.
             lowest = keys.argsort()[:_MOST_ROWS]
             chosen, keys = [Batch.joined(chosen).gathered(torch.from_numpy(lowest))], keys[lowest]
-    if chosen:
-        chosen = [Batch.joined(chosen).gathered(torch.from_numpy(keys.argsort()[:_MOST_ROWS]))]
     chosen = [batch for own in ranks.gather(chosen) for batch in own]
     return Batch.joined(chosen) if chosen else None
 
@@ -80,16 +86,6 @@ class Judge:
             given = 1 if batch.row_weights is None else batch.visited(batch.row_weights)
             batches.append(replace(batch, row_weights=torch.tensor(shares[classes[part]] * given)))
         return cls(folds, batches)
-
-    def next_review(self, epochs: int) -> int:
-        """The first epoch after this many at which the judging rows are scored."""
-        learner = self.folds[0].learner
-        rows, review = learner.profile.rows, max(1, _FIRST_VISITS // learner.profile.rows)
-        while review <= epochs:
-            # A short epoch costs less than its review, so the first gaps are wider.
-            is_early = review * rows < learner.method.fewest_visits
-            review += review if is_early else math.ceil(review / 2)
-        return review
 
     def review(self, epoch: int) -> float:
         """Returns the log loss of the calibrated scores."""

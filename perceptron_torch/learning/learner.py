@@ -21,7 +21,7 @@ from perceptron_torch.learning.rule import LONGEST_ROW, RuleMethod
 from perceptron_torch.learning.settings import RuleSettings, SGDSettings
 from perceptron_torch.learning.states import moved, prefixed, under
 
-_SCORED_SHARE = 1 / 16  # Of a long stream's batches. Scoring one costs as much as learning it.
+_UNSCORED = 16  # A long stream scores one batch in so many, since it costs as much as learning.
 
 
 class Learned(NamedTuple):
@@ -57,7 +57,7 @@ class Learner:
         """`shape` is the weight's, and `like` has its dtype and device."""
         settings.check()
         is_automatic = settings.margin == "auto"
-        profile = _profile(shape, bias, like, settings, measures=is_automatic)
+        profile = Profile(shape, bias, like, settings, is_automatic)
         profile.longest = LONGEST_ROW if is_automatic else math.inf
         return cls(RuleMethod(profile, settings, bias, seed))
 
@@ -66,7 +66,7 @@ class Learner:
         settings.check()
         first, *_, last = 2 * list(layer.parameters())
         shape = layer.out_features, layer.in_features
-        profile = _profile(shape, last.dim() == 1, first, settings, measures=settings.lr is None)
+        profile = Profile(shape, last.dim() == 1, first, settings, is_automatic=settings.lr is None)
         return cls(SGDMethod(profile, settings, layer))
 
     def start_from(self, parameters: Sequence[Tensor]) -> None:
@@ -106,9 +106,7 @@ class Learner:
         """As `learn`, but now and then the batch's last rows first become evidence."""
         count, most = len(batch), rows_to_keep(self.profile.units)
         self.rows_unscored += count
-        is_due = self.rows_learned < 4 * most or self.rows_unscored * _SCORED_SHARE >= min(
-            count, most
-        )
+        is_due = self.rows_learned < 4 * most or self.rows_unscored >= _UNSCORED * min(count, most)
         # Weights that have seen under two thirds of the rows say little about the final ones.
         step = getattr(self.method.settings, "batch_size", None) or 1
         cut = (count - min(count, most, math.ceil(self.rows_learned / 3))) // step * step
@@ -192,7 +190,8 @@ class Learner:
         self.evidence = Scored.from_state(evidence) if evidence else None
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
-        earlier, like = self.profile.like, _like(device, dtype or self.profile.like.dtype)
+        earlier = self.profile.like
+        like = rows.empty_like_weights(device, dtype or earlier.dtype)
         if (earlier.device, earlier.dtype) != (like.device, like.dtype):
             state, self.profile.like = self.state_dict(), like
             self.load_state_dict(state)
@@ -211,26 +210,6 @@ class Learner:
 
 
 _PLAIN_STATE = "rows_learned", "rows_unscored", "moves_bias", "stored_factor", "is_start_given"
-
-
-def _profile(
-    shape: Sequence[int], bias: bool, like: Tensor, settings: Any, measures: bool
-) -> Profile:
-    standardizes = measures if settings.standardize == "auto" else bool(settings.standardize)
-    return Profile(
-        units=shape[0],
-        features=shape[1],
-        like=_like(like.device, like.dtype),
-        class_weight=settings.class_weight,
-        measures=measures or standardizes,
-        standardizes=standardizes,
-        centres=bias,
-    )
-
-
-def _like(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """Training needs float32 at least, whatever the layer has."""
-    return torch.empty(0, dtype=torch.promote_types(dtype, torch.float32), device=device)
 
 
 def _from_raw(raw: Sequence[Tensor], standardizer: Standardizer | None) -> Sequence[Tensor]:

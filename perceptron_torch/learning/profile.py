@@ -1,7 +1,7 @@
 """What a learner knows of its rows: from a survey of them all, or from a stream so far."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -22,31 +22,31 @@ _FIRST_ROWS, _FIRST_CELLS = 256, 1 << 19
 _STALE_SHARE = 1 / 4  # A stream's scaling is renewed once this share of its rows is newer.
 
 
-@dataclass(eq=False)
 class Profile:
-    """The features' scaling, and the weights of the classes."""
+    """The features' scaling, and the weights of the classes.
 
-    units: int
-    features: int
-    like: Tensor  # An empty tensor of the weights' dtype and device.
-    class_weight: Any = None  # "balanced", or a dict by class index.
-    measures: bool = True  # False if the settings leave nothing to the features.
-    standardizes: bool = True
-    centres: bool = True  # Only units with a bias can.
-    longest: float = np.inf  # Standardised rows are scaled down to this squared length.
+    Args:
+        shape: the units and the features.
+        centres: whether the units have a bias, without which rows cannot be centred.
+        like: a tensor of the weights' dtype and device.
+        is_automatic: whether the margin or the rate is left to the features.
+    """
 
-    is_surveyed: bool = False
-    is_multi_label: bool = False
-    rows: int = 0
-    stale_rows: int = 0  # Measured since the scaling was renewed.
-    first_rows: list[Tensor] = field(default_factory=list)
-
-    def __post_init__(self) -> None:
-        self.moments = Moments(*np.zeros((3, self.features if self.measures else 0)))
-        self._weigh(np.zeros((2, max(2, self.units) + 1)))
+    def __init__(
+        self, shape: Sequence[int], centres: bool, like: Tensor, settings: Any, is_automatic: bool
+    ) -> None:
+        (self.units, self.features), self.centres = shape, centres
+        self.like = rows.empty_like_weights(like.device, like.dtype)
+        self.class_weight = settings.class_weight  # "balanced", or a dict by class index.
+        self.standardizes = is_automatic if settings.standardize == "auto" else settings.standardize
+        self.measures = is_automatic or self.standardizes
+        self.longest = np.inf  # Standardised rows are scaled down to this squared length.
+        self.is_surveyed = self.is_multi_label = False
+        self.rows = self.stale_rows = 0  # All, and those measured since the scaling was renewed.
+        self.first_rows: list[Tensor] = []
+        self.moments = Moments(*np.zeros((3, self.features * self.measures)))
         self.standardizer: Standardizer | None = None
-        self.row_length = 0.0  # The mean ‖z‖² of the rows as training sees them.
-        self.row_values = 1.0  # The same, counted in features of the usual size.
+        self._weigh(np.zeros((2, max(2, self.units) + 1)))
         self._renew_scaling()
 
     @property
@@ -138,9 +138,8 @@ class Profile:
         return logs[1:] - logs[0] if self.units == 1 else logs - logs.mean()
 
     def state_dict(self) -> dict[str, Any]:
-        arrays = prefixed("moments", self.moments.arrays()) | {
-            "weight_moments": self.weight_moments
-        }
+        arrays = prefixed("moments", self.moments.arrays())
+        arrays["weight_moments"] = self.weight_moments
         state = {name: torch.tensor(a, dtype=self.like.dtype) for name, a in arrays.items()}
         state |= prefixed("standardizer", vars(self.standardizer) if self.standardizer else {})
         state |= prefixed("first_rows", dict(enumerate(self.first_rows)))
@@ -170,14 +169,15 @@ class Profile:
             reach = np.where(spread > 0, FAR * spread, np.inf)
             latest = scaling.measure_clipped(batch, center, reach)
             # Forgetting a silent feature's deviation would magnify it hugely once it varies again.
-            is_silent = (latest.deviation == 0) & (
-                8 * abs(latest.mean - earlier.mean) < earlier.deviation
-            )
+            is_near = FAR * abs(latest.mean - earlier.mean) < earlier.deviation
+            is_silent = is_near & (latest.deviation == 0)
             moments = earlier.merged(latest, share * ~(is_silent & forgets))
         self.moments = Moments(*map(self._rounded, moments.arrays().values()))
         return is_early or bool(moments.deviation[earlier.deviation == 0].any())
 
     def _renew_scaling(self) -> None:
+        """It also sets `row_length`, the mean ‖z‖² of the rows as training sees them, and
+        `row_values`, the same counted in features of the usual size."""
         self.stale_rows, moments = 0, self.moments
         if not self.standardizes:
             self.row_length = float(_to_12_bits(moments.squares_about(0).sum()))
@@ -228,9 +228,8 @@ class Profile:
         shares = self.weight_moments[0, :-1]
         if self.class_weight == "balanced":
             return np.where(shares > 0, shares.mean() / shares.clip(min=1e-300), 1)
-        return np.array(
-            [(self.class_weight or {}).get(at, 1.0) for at in range(len(shares))], float
-        )
+        given = self.class_weight or {}
+        return np.array([given.get(index, 1.0) for index in range(len(shares))], float)
 
     def _rounded(self, values: np.ndarray) -> np.ndarray:
         """As a state stores them, so that training goes on the same after a pause."""

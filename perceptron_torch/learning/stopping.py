@@ -19,11 +19,11 @@ class Stopping:
         self.epochs += epochs
         self.stale_epochs += epochs
 
-    def record(self, measure: float, patience: int | None, least_fall: float = 0.01) -> None:
+    def record(self, measure: float, patience: float, least_fall: float = 0.01) -> None:
         """The fall is relative, so that it depends on no scale and no number of rows."""
         if measure < self.lowest * (1 - least_fall):
             self.lowest, self.stale_epochs = measure, 0
-        if patience is not None and self.stale_epochs >= patience:
+        if self.stale_epochs >= patience:
             self.reason = PLATEAU
 
     def restart(self) -> None:

@@ -14,7 +14,7 @@ from perceptron_torch.inputs.rows import row_bytes
 from perceptron_torch.learning.calibration import rows_to_keep
 from perceptron_torch.learning.descent import Descend, SGDMethod
 from perceptron_torch.learning.folds import ROWS_PER_CALL, Fold, Rows
-from perceptron_torch.learning.judge import Judge
+from perceptron_torch.learning.judge import Judge, next_review
 from perceptron_torch.learning.learner import Learned, Learner
 from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.ranks import Ranks
@@ -42,7 +42,7 @@ class Training:
 
     def __init__(self, learner: Learner, seed: int = 0) -> None:
         self.learner, self.seed, self.settings = learner, seed, learner.method.settings
-        self.stopping, self._ranks = Stopping(), Ranks()
+        self.stopping, self.ranks = Stopping(), Ranks()
         self.fold: Fold | None = None
         self.judge: Judge | None = None
         self.pocket: list[Tensor] = []
@@ -50,14 +50,6 @@ class Training:
         self.held_out_accuracy: float | None = None
         self._judge_state: dict[str, Any] = {}  # Loaded, and waiting for the rows.
         self._epoch: list[Learned] = []
-
-    @property
-    def ranks(self) -> Ranks:
-        return self._ranks
-
-    @ranks.setter
-    def ranks(self, ranks: Ranks) -> None:
-        self._ranks, self.learner.method.ranks = ranks, ranks.count
 
     @property
     def wants_judge(self) -> bool:
@@ -102,13 +94,12 @@ class Training:
         learner = self.learner
         if read and (learner.profile.measures or self.settings.class_weight == "balanced"):
             learner.survey(read, self.ranks)
-        self._appoint(
-            (judging and Judge([Fold(learner)], [learner.profile.weighted(judging)])) or None
-        )
+        batches = [learner.profile.weighted(judging)] if judging else []
+        self._appoint(Judge([Fold(learner)], batches) if batches else None)
 
     def go_on(self, read: Read) -> None:
         """Prepare to train further, on rows that may be new."""
-        if self.stopping.reason is not None:
+        if self.stopping.reason is not None or self.judge:
             self.stopping.restart()
         if self.pocket:  # Its errors were counted on the earlier rows.
             self.pocket_errors = self._errors(read, self.pocket)
@@ -126,7 +117,7 @@ class Training:
         """`descend` is for a caller that takes SGD's steps in its own way."""
         learner, batch = self.learner, self.learner.admit(batch)
         # Without a judge, only the first epoch has rows that are new to the weights.
-        is_scored = self.fold and not self.judge and self.stopping.epochs + self.ranks.count == 1
+        is_scored = self.fold and not (self.judge or self.stopping.epochs) and self.ranks.count == 1
         self.count((learner.score_and_learn if is_scored else learner.learn)(batch, descend))
 
     def count(self, learned: Learned) -> None:
@@ -156,6 +147,7 @@ class Training:
         Returns whether the model does better than guessing, as far as is known.
         """
         learner, fold, verdict = self.learner, self.fold, None
+        learner.method.ranks = 1  # Every rank does the same from here on.
         if self.judge and self.stopping.epochs:
             if fold and self.judge.latest_epoch < self.stopping.epochs:
                 self.judge.review(self.stopping.epochs)
@@ -187,12 +179,9 @@ class Training:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.learner.load_state_dict(state)
-        self.stopping, self._judge_state = (
-            Stopping(**under("stopping", state)),
-            under("judge", state),
-        )
+        self.stopping = Stopping(**under("stopping", state))
         self.pocket = list(moved(under("pocket", state), self.learner.profile.like).values())
-        self.pocket_errors = state["pocket_errors"]
+        self.pocket_errors, self._judge_state = state["pocket_errors"], under("judge", state)
 
     def to(self, device: torch.device, dtype: torch.dtype | None = None) -> None:
         self.learner.to(device, dtype)
@@ -200,6 +189,7 @@ class Training:
 
     def _appoint(self, found: Judge | None) -> None:
         state, self._judge_state, self.judge = self._judge_state, {}, found
+        self.learner.method.ranks = self.ranks.count
         if found and state:
             found.load_state_dict(state)
         if self.learner.profile.is_surveyed and self.learner.rows_learned == 0:
@@ -237,47 +227,49 @@ class Training:
 
     def _epochs_until_decision(self, count: int) -> float:
         """Convergence needs no decision, since it changes nothing."""
-        if self.learner.method.keep == "best" or (self.judge and self.settings.patience != "auto"):
+        if self.judge and self.settings.patience == "auto":
+            epochs, fewest = self.stopping.epochs, self._fewest_epochs(count)
+            return next_review(epochs, self._rows_in_epoch(count), fewest) - epochs
+        if self.judge or self.learner.method.keep == "best":
             return 1
-        if self.judge:
-            return self.judge.next_review(self.stopping.epochs) - self.stopping.epochs
-        patience = self._patience(count)
-        return math.inf if patience is None else patience - self.stopping.stale_epochs
+        return self._patience(count) - self.stopping.stale_epochs
 
     def _decide(self, measure: float, count: int) -> None:
         """End an epoch that had this many updates, or this mean loss."""
-        stopping, patience = self.stopping, self._patience(count)
-        is_due = self._epochs_until_decision(count) == 1
+        stopping, method = self.stopping, self.learner.method
+        is_due = self._epochs_until_decision(count) <= 1
         stopping.skip(1)
         if self.judge and is_due:
-            stopping.record(
-                self.judge.review(stopping.epochs), patience, self.learner.method.least_fall
-            )
+            loss = self.judge.review(stopping.epochs)
+            stopping.record(loss, self._patience(count), method.least_fall)
             if stopping.reason == PLATEAU:
                 self.judge.go_back()
         elif not self.judge and self.settings.is_automatic and self.settings.patience == "auto":
             stopping.reason = EPOCH_LIMIT if is_due else None
         elif not self.judge:
-            stopping.record(measure, patience)
-        if measure == 0 and self.learner.method.can_converge:
+            stopping.record(measure, self._patience(count))
+        if measure == 0 and method.can_converge:
             stopping.reason = CONVERGED
 
-    def _patience(self, count: int) -> int | None:
+    def _patience(self, count: int) -> float:
         """The epochs to wait for a fall. With the defaults and no judge, the epochs to run."""
-        patience, method = self.settings.patience, self.learner.method
+        patience, fewest = self.settings.patience, self._fewest_epochs(count)
         if not isinstance(patience, str):
-            return patience
+            return patience or math.inf
         if self.judge:  # At first the held-out log loss is too unsteady to stop by.
-            return (
-                1
-                if (self.stopping.epochs + 1) * self.learner.profile.rows >= method.fewest_visits
-                else None
-            )
+            return 1 if self.stopping.epochs >= fewest else math.inf
         if self.settings.is_automatic:
-            return max(_UNJUDGED_EPOCHS, math.ceil(method.fewest_visits / count))
-        is_cycling = isinstance(method, SGDMethod) and method.settings.schedule == "one_cycle"
+            return max(_UNJUDGED_EPOCHS, fewest)
+        is_cycling = getattr(self.settings, "schedule", None) == "one_cycle"
         # A few rows give too noisy a count to judge in five epochs.
-        return None if is_cycling else max(5, math.ceil(5000 / count))
+        return math.inf if is_cycling else max(5, math.ceil(5000 / count))
+
+    def _fewest_epochs(self, count: int) -> int:
+        return math.ceil(self.learner.method.fewest_visits / self._rows_in_epoch(count))
+
+    def _rows_in_epoch(self, visited: int) -> int:
+        """With those that are held out or skipped."""
+        return len(self.fold.rows) if self.fold else visited
 
     def own_kept(self) -> Sequence[Tensor]:
         """In the learner's units."""
