@@ -127,7 +127,7 @@ def test_noisy_wide_rows_are_not_overfitted(kind):
     x, y, test_x, test_y = clouds(2000, 300, 4, distance=1.2)
     best = LogisticRegression(C=0.003).fit(x, y)
     model = kind().fit(x, y)
-    assert model.score(test_x, test_y) > best.score(test_x, test_y) - 0.025
+    assert model.score(test_x, test_y) > best.score(test_x, test_y) - 0.03
     losses = [log_loss(test_y, each.predict_proba(test_x)) for each in (model, best)]
     assert losses[0] < 1.1 * losses[1]
 

@@ -24,6 +24,7 @@ from perceptron_torch.scoring import layer_scores
 
 _PRODUCTS_PER_THREAD = 1_000_000  # In a step's forward pass.
 _SLAB_BYTES = 2 << 20  # Standardised rows are made a slab at a time, which stays in the cache.
+_VISITS_A_CLASS = 200
 _RECENCY = 2  # In the average, a step weighs in proportion to its number.
 
 
@@ -65,7 +66,8 @@ class SGDMethod:
 
     @property
     def fewest_visits(self) -> float:
-        return rates.FEWEST_STEPS * self._step_rows
+        """Sigmoids of many classes take off one by one, and until then the model gets worse."""
+        return max(rates.FEWEST_STEPS * self._step_rows, _VISITS_A_CLASS * self.profile.units)
 
     def most_epochs(self, rows: int) -> int:
         if self.settings.is_automatic and self.settings.patience is not None:

@@ -14,7 +14,7 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Standardizer
 from perceptron_torch.learning import scaling
 from perceptron_torch.learning.ranks import Ranks
-from perceptron_torch.learning.scaling import CLIP, FAR, NO_ROWS, Moments, Part
+from perceptron_torch.learning.scaling import CLIP, NO_ROWS, Moments, Part
 from perceptron_torch.learning.states import prefixed, under
 
 # A stream keeps its first rows, and measures them anew until they are enough to tell a wild cell.
@@ -166,10 +166,10 @@ class Profile:
         else:
             spread = earlier.spread
             center = np.where(earlier.is_mostly_zero, 0, earlier.mean)
-            reach = np.where(spread > 0, FAR * spread, np.inf)
+            reach = np.where(spread > 0, CLIP * spread, np.inf)
             latest = scaling.measure_clipped(batch, center, reach)
             # Forgetting a silent feature's deviation would magnify it hugely once it varies again.
-            is_near = FAR * abs(latest.mean - earlier.mean) < earlier.deviation
+            is_near = CLIP * abs(latest.mean - earlier.mean) < earlier.deviation
             is_silent = is_near & (latest.deviation == 0)
             moments = earlier.merged(latest, share * ~(is_silent & forgets))
         self.moments = Moments(*map(self._rounded, moments.arrays().values()))

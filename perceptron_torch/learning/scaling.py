@@ -20,9 +20,7 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels.sums import Sums, Window, column_sums
 from perceptron_torch.learning.ranks import Ranks
 
-# In sizes. Less would hide from training what a long tail does to the scores of raw rows.
-CLIP = 32
-FAR = 8  # A cell that is more sizes than this from its feature's centre may be wild.
+CLIP = 8  # In sizes. A cell that is farther from its feature's centre may be wild.
 _WILD_SHRINKING = 4  # Far cells are wild if the size is this much smaller without them.
 _MOST_PASSES = 4  # A wild cell can hide a lesser one.
 
@@ -93,10 +91,10 @@ class Moments:
             typical = self.spread
             usual = np.median(typical[is_seen])
             # A column of a quite different size is in other units, and keeps its own.
-            is_foreign = is_seen & ((typical > FAR * usual) | (typical < usual / FAR))
+            is_foreign = is_seen & ((typical > CLIP * usual) | (typical < usual / CLIP))
             typical = np.where(is_foreign, typical, usual)
             length = np.square(size / typical)[is_seen].sum()
-            gain = min(CLIP / FAR, np.sqrt(min(is_seen.sum(), _COMMON_LENGTH) / length))
+            gain = min(CLIP / 2, np.sqrt(min(is_seen.sum(), _COMMON_LENGTH) / length))
             size = np.where(self.is_mostly_zero, typical / gain, size)
         return center, np.where(size > 0, size, np.where(center != 0, np.abs(center), 1))
 
@@ -114,7 +112,7 @@ def measure(read: Callable[[], Iterable[Part | Batch]], ranks: Ranks | None = No
         spread, center = moments.spread, np.where(moments.is_mostly_zero, 0, moments.mean)
         # Among n cells, none can be more than √n deviations out.
         cells = np.where(moments.is_mostly_zero, sums.filled, sums.cells)
-        reach = spread * (np.sqrt(cells) / 2).clip(2, FAR)
+        reach = spread * (np.sqrt(cells) / 2).clip(2, CLIP)
         is_open &= (sums.lowest < center - reach) | (sums.highest > center + reach)
         is_open &= spread > 0
         if not is_open.any():
