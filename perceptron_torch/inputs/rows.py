@@ -226,6 +226,12 @@ def squared_lengths(x: Tensor) -> Tensor:
     return x.values().new_zeros(x.shape[0]).index_add_(0, owners, x.values().square())
 
 
+def is_finite(values: Tensor) -> bool:
+    """A sum that overflows gives a false alarm. NumPy leaves no threads spinning, as torch does."""
+    is_small = values.is_cpu and values.numel() < 1 << 22 and values.element_size() >= 4
+    return bool(np.isfinite(values.detach().numpy()).all()) if is_small else math.isfinite(values.sum())
+
+
 def require_finite(
     x: Tensor, what: str = "feature", first_row: int = 0, among: Tensor | None = None
 ) -> None:
@@ -234,7 +240,7 @@ def require_finite(
     `among` are the numbers of the rows to look at, if not all.
     """
     values = x.values() if x.is_sparse_csr else x
-    if not values.is_floating_point() or math.isfinite(values.sum()):  # One pass, no copy.
+    if not values.is_floating_point() or is_finite(values):
         return
     values = values.reshape(-1, 1 if x.is_sparse_csr else x.shape[-1])
     counts = torch.full(x.shape[:-1], among is None, device=x.device).flatten()

@@ -45,8 +45,10 @@ def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Ou
         working.seen += len(piece)
     updated, leads, verdicts = zip(*outcomes, strict=True)
 
-    # A NaN or infinite feature spoils its scores even where the weight is 0.
-    if not (all(verdicts) and _stayed_finite(working, batch.x)):
+    # A NaN or infinite feature spoils its scores even where the weight is 0. A clipped row is too
+    # small to overflow weights whose scores were finite.
+    is_clipped = batch.is_standardized or rule.standardizer is not None
+    if not (all(verdicts) and (is_clipped or _stayed_finite(working, batch.x))):
         rows.require_finite(batch.x, among=batch.order)
         raise ValueError(
             f"the scores or weights overflowed {weights.weight.dtype}: "

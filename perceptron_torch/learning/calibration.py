@@ -135,11 +135,15 @@ class Scored:
         return ((scores > 0) != self.is_true).sum(axis=1)
 
     def _log_loss_for(self, scores: np.ndarray, prior: np.ndarray) -> Callable[..., Any]:
-        count, weights = effective_rows(self.weights), self.weights / self.weights.sum()
+        count, weights = effective_rows(self.weights), self.weights / self.weights.sum(dtype=float)
         # As if part of a row had a random class, or rows that are all right would mean certainty.
         doubt = (count + 1) ** -_DOUBT_DECAY / (1 if self.is_joint else scores.shape[1])
-        rows = scores, self.is_true, weights, prior
-        return partial(_log_loss, rows, self.is_joint, doubt, _SHARE_PENALTY / count)
+        truth = self.is_true * np.float32(1 - doubt)
+        truth += np.float32(doubt / (scores.shape[1] if self.is_joint else 2))
+        truth *= weights[:, None]
+        true = float((truth * scores).sum(dtype=float)), float((truth.sum(axis=0) * prior).sum())
+        penalty = _SHARE_PENALTY / count
+        return partial(_log_loss, (scores, weights, prior), self.is_joint, true, penalty)
 
 
 _ARRAYS = "scores", "is_true", "weights", "prior"
@@ -147,42 +151,38 @@ _ARRAYS = "scores", "is_true", "weights", "prior"
 
 @compiled
 def _log_loss(
-    rows: Any, is_joint: bool, doubt: float, penalty: float, factor: float, share: float
+    rows: Any, is_joint: bool, true: Any, penalty: float, factor: float, share: float
 ) -> tuple[float, ...]:
     """The log loss, its two slopes and its three curvatures.
 
-    A unit on its own is a softmax of two classes, whose first scores 0.
+    `true` is the true classes' mean score and mean prior. A unit on its own is a softmax of two
+    classes, whose first scores 0.
     """
-    scores, is_true, weights, prior = rows
-    loss, by_share, shares = penalty * share**2 / 2, penalty * share, penalty
-    by_factor = factors = mixed = 0.0
-    units = scores.shape[1]
-    width = units if is_joint else 1
-    spared = doubt / max(2, width)
+    scores, weights, prior = rows
+    loss = penalty * share**2 / 2 - factor * true[0] - share * true[1]
+    by_factor, by_share = -true[0], penalty * share - true[1]
+    factors, mixed, shares = 0.0, 0.0, penalty
+    width = scores.shape[1] if is_joint else 1
     for row in range(len(scores)):
-        for first in range(0, units, width):
+        for first in range(0, scores.shape[1], width):
+            own, own_prior = scores[row, first : first + width], prior[first : first + width]
             top = -np.inf if is_joint else 0.0
-            for unit in range(first, first + width):
-                top = max(top, factor * scores[row, unit] + share * prior[unit])
+            for unit in range(width):
+                logit = factor * own[unit] + share * own_prior[unit]
+                top = logit if logit > top else top
             total = 0.0 if is_joint else math.exp(-top)
-            # Sums of the score s and the prior p, by the classes' probabilities and by the truth.
-            s = p = ss = sp = pp = true_s = true_p = 0.0
-            for unit in range(first, first + width):
-                score, log_share = float(scores[row, unit]), float(prior[unit])
-                truth = spared + (1 - doubt) * is_true[row, unit]
-                true_s, true_p = true_s + truth * score, true_p + truth * log_share
+            s = p = ss = sp = pp = 0.0  # Sums of the score s and the prior p, by the odds.
+            for unit in range(width):
+                score, log_share = float(own[unit]), float(own_prior[unit])
                 behind = factor * score + share * log_share - top
-                if behind > -14:  # Most of many classes are too unlikely to count.
+                if behind > -12 or not is_joint:  # Most of many classes are too unlikely to count.
                     odds = math.exp(behind)
                     total, s, p = total + odds, s + odds * score, p + odds * log_share
                     ss, pp = ss + odds * score**2, pp + odds * log_share**2
                     sp += odds * score * log_share
             weight, s, p = weights[row], s / total, p / total
-            loss += weight * (top + math.log(total) - factor * true_s - share * true_p)
-            by_factor, by_share = (
-                by_factor + weight * (s - true_s),
-                by_share + weight * (p - true_p),
-            )
+            loss += weight * (top + math.log(total))
+            by_factor, by_share = by_factor + weight * s, by_share + weight * p
             factors += weight * (ss / total - s * s)
             mixed += weight * (sp / total - s * p)
             shares += weight * (pp / total - p * p)

@@ -112,7 +112,7 @@ class SGDMethod:
             self.optimizer.state[parameter]["momentum_buffer"] = momentum.to(parameter, copy=True)
         return self.optimizer
 
-    def pace(self, epochs: int) -> None:
+    def pace(self, epochs: float) -> None:
         """The rate does not depend on the epochs so far."""
 
     def place_in_cycle(self, start: float, end: float, count: int) -> None:

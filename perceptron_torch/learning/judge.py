@@ -87,6 +87,11 @@ class Judge:
             batches.append(replace(batch, row_weights=torch.tensor(shares[classes[part]] * given)))
         return cls(folds, batches)
 
+    @property
+    def _care(self) -> int:
+        """Small data is cheap, so it keeps its short steps for twice as many epochs."""
+        return min(2, len(self.folds))
+
     def review(self, epoch: int) -> float:
         """Returns the log loss of the calibrated scores."""
         learner, parts, candidates = self.folds[0].learner, [], []
@@ -94,7 +99,7 @@ class Judge:
             if fold is not self.folds[0]:
                 fold.train(epoch - fold.epochs)
             candidates.append(fold.learner.method.kept())
-            fold.learner.method.pace(epoch)
+            fold.learner.method.pace(epoch / self._care)
             parts.append(learner.scored(batch, candidates[-1]))
         self.latest, self.latest_epoch = Scored.joined(parts), epoch
         loss = self.latest.calibration.log_loss
@@ -147,7 +152,7 @@ class Judge:
             setattr(self, name, state[name])
         for number, fold in enumerate(self.folds):
             own = under(str(number), state)
-            fold.learner.method.pace(self.latest_epoch)
+            fold.learner.method.pace(self.latest_epoch / self._care)
             fold.best, fold.epochs = list(under("best", own).values()), own["epochs"]
             if "is_settled" in own:
                 fold.is_settled = own["is_settled"].cpu().numpy()

@@ -19,7 +19,7 @@ from perceptron_torch.learning.states import prefixed, under
 
 # A stream keeps its first rows, and measures them anew until they are enough to tell a wild cell.
 _FIRST_ROWS, _FIRST_CELLS = 256, 1 << 19
-_STALE_SHARE = 1 / 4  # A stream's scaling is renewed once this share of its rows is newer.
+_UNMEASURED = 8  # A long stream measures one batch in so many, which then stands for them all.
 
 
 class Profile:
@@ -42,7 +42,7 @@ class Profile:
         self.measures = is_automatic or self.standardizes
         self.longest = np.inf  # Standardised rows are scaled down to this squared length.
         self.is_surveyed = self.is_multi_label = False
-        self.rows = self.stale_rows = 0  # All, and those measured since the scaling was renewed.
+        self.rows = self.stale_rows = 0  # All, and those since the latest measuring.
         self.first_rows: list[Tensor] = []
         self.moments = Moments(*np.zeros((3, self.features * self.measures)))
         self.standardizer: Standardizer | None = None
@@ -81,15 +81,21 @@ class Profile:
         count = len(batch)
         if self.rows and self.is_multi_label != (batch.classes() is None):
             raise ValueError("the targets must be a matrix of labels in every batch, or in none")
-        share = count / (min(self.rows, max(memory, self.first_rows_kept)) + count)
-        latest, is_new = self._weight_sums(batch) / count, True
-        if self.measures:
-            is_new = self._observe_features(batch, share, forgets=self.rows > memory)
-        self._weigh(self.weight_moments + share * (latest - self.weight_moments))
-        self.is_multi_label = batch.classes() is None
-        self.rows, self.stale_rows = self.rows + count, self.stale_rows + count
-        if is_new or self.stale_rows >= _STALE_SHARE * min(self.rows, memory):
+        remembered = min(self.rows, max(memory, self.first_rows_kept))
+        latest, stale = self._weight_sums(batch) / count, self.stale_rows + count
+        # A feature that has never varied may start to in any batch, at any size.
+        is_due = (
+            stale >= min(remembered / 4, _UNMEASURED * count) or self.rows < self.first_rows_kept
+        )
+        if self.measures and (is_due or not self.moments.deviation.all()):
+            self._observe_features(batch, stale / (remembered + count), forgets=self.rows > memory)
             self._renew_scaling()
+        elif self.measures:
+            rows.require_finite(batch.x, among=batch.order)
+            self.stale_rows = stale
+        share = count / (remembered + count)
+        self._weigh(self.weight_moments + share * (latest - self.weight_moments))
+        self.rows, self.is_multi_label = self.rows + count, batch.classes() is None
 
     def agree(self, ranks: Ranks) -> None:
         """Give the streams of all ranks the same profile."""
@@ -154,10 +160,9 @@ class Profile:
         standardizer = under("standardizer", state)
         self.standardizer = Standardizer(**standardizer) if standardizer else None
 
-    def _observe_features(self, batch: Batch, share: float, forgets: bool) -> bool:
-        """Returns whether the scaling is out of date at once."""
+    def _observe_features(self, batch: Batch, share: float, forgets: bool) -> None:
         earlier = self.moments
-        if is_early := self.rows < self.first_rows_kept:
+        if self.rows < self.first_rows_kept:
             parts: list[Part | Batch] = [*map(Part, self.first_rows), batch]
             moments = scaling.measure(lambda: parts)
             goes_on = self.rows + len(batch) < self.first_rows_kept
@@ -173,7 +178,6 @@ class Profile:
             is_silent = is_near & (latest.deviation == 0)
             moments = earlier.merged(latest, share * ~(is_silent & forgets))
         self.moments = Moments(*map(self._rounded, moments.arrays().values()))
-        return is_early or bool(moments.deviation[earlier.deviation == 0].any())
 
     def _renew_scaling(self) -> None:
         """It also sets `row_length`, the mean ‖z‖² of the rows as training sees them, and

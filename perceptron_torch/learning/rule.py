@@ -26,8 +26,8 @@ MARGIN = 3  # In updates. One update adds 2 · lr · ‖x‖² to its own row's 
 _STREAM_STRIDE = 2.5
 _FINE_VALUES = 64  # The noise is one update. Narrower rows are cheap, and afford more of it.
 _FEWEST_VISITS = 12_000  # Before training may end.
-_FINE_EPOCHS, _LONGEST_STRIDE = 4, 16.0
-_SETTLED = 3  # A row that is this many noises past the margin seldom calls for an update.
+_FINE_EPOCHS, _LONGEST_STRIDE = 2, 16.0
+_SETTLED = 2  # A row that is this many noises past the margin seldom calls for an update.
 
 
 class RuleMethod:
@@ -100,14 +100,14 @@ class RuleMethod:
         if self.weights.bias is not None and self.settings.is_automatic:
             self.weights.bias.copy_(torch.from_numpy(self.rule().noise * self.profile.prior))
 
-    def pace(self, epochs: int) -> None:
+    def pace(self, epochs: float) -> None:
         """Rows that still gain after this many epochs are clean enough for longer steps."""
         self.stride = min(_LONGEST_STRIDE, max(1.0, epochs / _FINE_EPOCHS))
 
     def learn(self, batch: Batch) -> Outcome:
         self.batches += 1
         weight = self.weights.weight
-        if batch.x.is_sparse_csr and weight.is_cpu and weight.is_contiguous():
+        if batch.x.is_sparse_csr and weight.is_cpu and not weight.T.is_contiguous():
             # The sparse kernel wants each feature's weights side by side.
             self.weights.weight = weight.T.contiguous().T
         is_mixing = self.ranks > 1 and mixing.is_due(self.batches, self.mix_every)

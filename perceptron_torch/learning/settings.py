@@ -180,7 +180,7 @@ class OrderSettings(Settings):
 
 def automatic_batch_size(rows: int) -> int:
     """Small data gets small batches, or an epoch would be a handful of steps."""
-    size = max(4, min(16, rows / 64), rows / 256)
+    size = max(4, min(16, rows / 64), rows / 128)
     return min(256, 2 ** round(math.log2(size)))
 
 

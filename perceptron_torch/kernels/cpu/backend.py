@@ -22,7 +22,7 @@ from perceptron_torch.kernels.threads import available
 STANDARDIZES = True
 
 # In multiply-adds: what a thread must be given before waking it pays, for a call and a block.
-MIN_WORK_PER_THREAD = 2_000_000
+MIN_WORK_PER_THREAD = 10_000_000
 MIN_BLOCK_WORK_PER_THREAD = 80_000
 
 _CACHED_WEIGHT_BYTES = 12 << 20
@@ -62,7 +62,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
         block, scores = _block_for(batch.x, own)
         shares = max(1, min(shares, block * own.size // MIN_BLOCK_WORK_PER_THREAD))
         return scan.Job(
-            x=_standardized(x, rule.standardizer, block) if rule.standardizer else x,
+            x=_standardized(x, rule.standardizer, block),
             order=places,
             labels=labels,
             signs=signs,
@@ -112,7 +112,9 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     def play(share: int) -> Any:
         if share == 0:
             return run_job(job)
-        return team.help_score(job.x, places, job.block, weight, bias, job.scores, job.board, share)
+        # Standardising a row again is quicker than fetching it from another core's cache.
+        own = _standardized(x, rule.standardizer, job.block)
+        return team.help_score(own, places, job.block, weight, bias, job.scores, job.board, share)
 
     finite = in_threads(play, len(job.board))[0]
     return Outcome(torch.from_numpy(job.updated), torch.from_numpy(job.leads), finite)
@@ -147,8 +149,10 @@ def as_arrays(x: Tensor) -> Any:
     )
 
 
-def _standardized(x: np.ndarray, standardizer: Standardizer, block: int) -> Standardized:
+def _standardized(x: Any, standardizer: Standardizer | None, block: int) -> Any:
     """The ring has room for a block, with lines that are whole cache lines."""
+    if standardizer is None:
+        return x
     center, scale = standardizer.center.numpy(), standardizer.scale.numpy()
     ring = rows.zeros((block, -(-len(scale) // 16) * 16), standardizer.scale).numpy()
     return Standardized(x, ring, center, scale, scale.dtype.type(standardizer.limit))

@@ -14,7 +14,7 @@ from numba.extending import intrinsic
 
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
 from perceptron_torch.kernels.cpu.dense import TILE_UNITS
-from perceptron_torch.kernels.cpu.storage import score_block
+from perceptron_torch.kernels.cpu.storage import prepare, score_block
 from perceptron_torch.kernels.cpu.vectors import Array, emitter
 
 _ANNOUNCED, _CLAIMED, _DONE = 0, 16, 32  # Far enough apart to lie in different cache lines.
@@ -92,5 +92,6 @@ def help_score(
             latest, idle = ticket, 0
             if _raise_to(board, share, _CLAIMED, ticket):
                 span = (ticket - 1) // block * block, ticket
+                prepare(x, order, span[0], span[1])
                 score_block(x, order, span, weight, bias, units, scores)
                 _raise_to(board, share, _DONE, ticket)
