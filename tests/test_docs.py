@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+import perceptron_torch
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.training.settings import ModelSettings
 
@@ -39,7 +40,8 @@ def test_every_key_is_documented():
         assert [f.name for f in fields(settings) if f"`{group}.{f.name}`" not in text] == []
 
 
-def test_the_architecture_page_names_every_module():
-    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
-    names = {path.stem for path in ROOT.glob("perceptron_torch/**/[a-z]*.py")}
-    assert [name for name in names if f"`{name}`" not in text] == []
+def test_every_public_name_is_listed_and_has_an_example():
+    listed = (ROOT / "docs" / "api.md").read_text(encoding="utf-8")
+    for name in set(perceptron_torch.__all__) - {"functional"}:
+        assert f"`{name}" in listed and ">>>" in getattr(perceptron_torch, name).__doc__, name
+    assert "margin: Rule:" in perceptron_torch.PerceptronModule.__doc__

@@ -229,7 +229,11 @@ def squared_lengths(x: Tensor) -> Tensor:
 def is_finite(values: Tensor) -> bool:
     """A sum that overflows gives a false alarm. NumPy leaves no threads spinning, as torch does."""
     is_small = values.is_cpu and values.numel() < 1 << 22 and values.element_size() >= 4
-    return bool(np.isfinite(values.detach().numpy()).all()) if is_small else math.isfinite(values.sum())
+    return (
+        bool(np.isfinite(values.detach().numpy()).all())
+        if is_small
+        else math.isfinite(values.sum())
+    )
 
 
 def require_finite(

@@ -103,20 +103,24 @@ class Scored:
             factor, share = factor - move, share - shift
         return Factors(factor / size, share, state[0])
 
-    def errors(self) -> float:
-        """Of the scores as they are, counted with the rows' weights. Each label is an answer."""
-        return float((self._wrong_answers(self.scores) * self.weights).sum(dtype=float))
+    def errors(self, scores: np.ndarray | None = None) -> float:
+        """Of these scores or the rows' own, counted by the rows' weights. A label is an answer."""
+        scores = self.scores if scores is None else scores
+        if self.is_joint:
+            wrong = ~self.is_true[np.arange(len(self.is_true)), scores.argmax(axis=1)]
+        else:
+            wrong = ((scores > 0) != self.is_true).sum(axis=1)
+        return float((wrong * self.weights).sum(dtype=float))
 
-    def accuracy(self, prior: np.ndarray | None = None) -> float:
-        """Of the calibrated scores, or of guessing by a `prior`."""
+    def accuracy(self) -> float:
+        """Of the calibrated scores."""
         factor, share, _ = self.calibration
-        scores = factor * self.scores + share * self.prior if prior is None else prior[None]
-        answers = 1 if self.is_joint else self.scores.shape[1]
-        return 1 - float(np.average(self._wrong_answers(scores), weights=self.weights)) / answers
+        answers = self.weights.sum(dtype=float) * (1 if self.is_joint else self.scores.shape[1])
+        return float(1 - self.errors(factor * self.scores + share * self.prior) / answers)
 
     def beats_guessing(self, prior: np.ndarray) -> bool:
         """Whether the scores say clearly more than the classes' shares do."""
-        if 2 * (1 - self.accuracy()) <= 1 - self.accuracy(prior):
+        if 2 * self.errors() <= self.errors(prior[None]):
             return True
         guessing = self._log_loss_for(self.scores, prior.astype(np.float32))(0.0, 1.0)[0]
         return effective_rows(self.weights) * (guessing - self.calibration.log_loss) > _LEAST_GAIN
@@ -128,11 +132,6 @@ class Scored:
     def from_state(cls, state: dict[str, Any]) -> Self:
         scores, is_true, weights, prior = (state[k].cpu().float().numpy() for k in _ARRAYS)
         return cls(scores, is_true > 0, weights, prior, state["is_joint"])
-
-    def _wrong_answers(self, scores: np.ndarray) -> np.ndarray:
-        if self.is_joint:
-            return ~self.is_true[np.arange(len(self.is_true)), scores.argmax(axis=1)]
-        return ((scores > 0) != self.is_true).sum(axis=1)
 
     def _log_loss_for(self, scores: np.ndarray, prior: np.ndarray) -> Callable[..., Any]:
         count, weights = effective_rows(self.weights), self.weights / self.weights.sum(dtype=float)
