@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from perceptron_torch.tracing import trace
     from perceptron_torch.training.module import PerceptronModule
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "MultiLayerPerceptron",

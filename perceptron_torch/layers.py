@@ -20,7 +20,7 @@ class _Units(nn.Linear):
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self.random_start = None if self.weight.is_meta else self.weight[0, :8].float().tolist()
+        self.random_start = None if self.weight.is_meta else _fingerprint(self.weight)
 
     def scores(self, x: Tensor) -> Tensor:
         """(..., in_features) to the weighted sums (..., out_features). `x` may be sparse CSR."""
@@ -40,6 +40,9 @@ class _Units(nn.Linear):
 
 class Perceptron(_Units):
     """Units with a step output of ±1. They start from zeros and learn by `PerceptronRule`.
+
+    The arguments are `nn.Linear`'s, and it maps (..., in_features) to (..., out_features). Two
+    classes share one unit; more have a unit each.
 
     >>> Perceptron(in_features=2, out_features=1).predict(torch.tensor([[2.0, 3.0]]))
     tensor([-1])
@@ -87,14 +90,26 @@ class Perceptron(_Units):
 
 
 class SigmoidPerceptron(_Units):
-    """Units with the smooth output σ(f) in (-1, 1). They learn by gradient descent."""
+    """Units with the smooth output σ(f) in (-1, 1). They learn by gradient descent.
+
+    The arguments and shapes are `Perceptron`'s.
+
+    >>> SigmoidPerceptron(in_features=2, out_features=3)(torch.ones(5, 2)).shape
+    torch.Size([5, 3])
+    """
 
     def forward(self, x: Tensor) -> Tensor:
         return functional.bipolar_sigmoid(self.scores(x))
 
 
 class MultiLayerPerceptron(nn.Module):
-    """Hidden layers of bipolar sigmoid (or "relu") units, then sigmoid output units."""
+    """Hidden layers of bipolar sigmoid (or "relu") units, then sigmoid output units.
+
+    `hidden_sizes` has the units of each hidden layer. The rest is as for `Perceptron`.
+
+    >>> MultiLayerPerceptron(2, hidden_sizes=[8], out_features=3)(torch.ones(5, 2)).shape
+    torch.Size([5, 3])
+    """
 
     def __init__(
         self,
@@ -160,7 +175,12 @@ def describe(layer: Layer) -> dict[str, Any]:
 def is_untrained(layer: Layer) -> bool:
     """Whether its first weights are still the random ones that it was made with."""
     first = next(module for module in layer.modules() if isinstance(module, _Units))
-    return first.weight[0, :8].float().tolist() == getattr(first, "random_start", None)
+    return _fingerprint(first.weight) == getattr(first, "random_start", None)
+
+
+def _fingerprint(weight: Tensor) -> int:
+    """A sum of the bits, which is exact on any device."""
+    return int(weight.detach().float().view(torch.int32).sum())
 
 
 def _predictions(scores: Tensor, x: Tensor) -> Tensor:

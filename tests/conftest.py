@@ -13,6 +13,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# Importing the simulated device changes torch for good, so it has a process of its own.
+collect_ignore = ["second_device.py", "second_device_checks.py"]
+
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 
 

@@ -3,7 +3,6 @@
 import threading
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import islice
 from pathlib import Path
 from unittest import mock
 
@@ -127,15 +126,15 @@ def test_real_rows_reach_the_accuracy_of_the_cpu_kernel():
     assert accuracy("torch") == pytest.approx(accuracy("auto"), abs=0.002)
 
 
-def test_few_calls_and_waits_a_row_from_the_second_epoch(monkeypatch):
+def test_few_calls_waits_and_block_sizes_on_a_noisy_table(monkeypatch):
     monkeypatch.syspath_prepend(Path(__file__).parents[1] / "scripts")
     from benchmarks.calls import calls
     from benchmarks.measuring import Bench
 
     bench = Bench(repeats=1, scale=0.5, device="cpu", fashion=None, data=None)
-    _, (_, second) = islice(calls(bench), 2)
-    assert 0 < second["calls a row"] <= 0.25
-    assert 0 < second["waits a row"] <= 0.02
+    ((_, counts),) = calls(bench)
+    assert 0 < counts["calls a row"] <= 0.25 and 0 < counts["waits a row"] <= 0.02
+    assert counts["block sizes"] <= 8 and counts["accuracy"] == counts["with the CPU kernel"]
 
 
 def test_rows_that_each_undo_the_last_still_end_and_shrink_the_block():
@@ -145,7 +144,7 @@ def test_rows_that_each_undo_the_last_still_end_and_shrink_the_block():
     assert actual[0].all()
     assert_same_bits(actual, train(x, y, 1, Rule(0.5), "reference"))
     first, *later = (len(call.args[0]) for call in settle.call_args_list)
-    assert first == 600 and max(later) < 100
+    assert first == 1024 and max(later) <= 128
 
 
 @pytest.mark.parametrize(("units", "mode"), [(1, "ovr"), (3, "joint"), (130, "joint")])

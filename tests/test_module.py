@@ -17,6 +17,7 @@ from perceptron_torch import (
     SigmoidPerceptron,
     SigmoidPerceptronClassifier,
 )
+from perceptron_torch.layers import is_untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
 
@@ -161,3 +162,10 @@ def test_a_given_rate_takes_the_rows_as_they_are_in_the_estimator_and_the_module
         trained(start, loader(x, batch_size=100), 2, **settings).layer.weight, as_given
     )
     assert not torch.allclose(estimators_weight(standardize=True), as_given, atol=1e-3)
+
+
+def test_a_layer_is_untrained_only_while_all_its_first_weights_are():
+    layer = SigmoidPerceptron(20, 3)
+    assert is_untrained(copy.deepcopy(layer).double())
+    layer.weight.data[2, 19] += 0.01  # Pixels that are always 0 leave many weights as they were.
+    assert not is_untrained(layer)

@@ -8,6 +8,7 @@ from perceptron_torch.earlier_formats.learners import current_state, version_2_o
 from perceptron_torch.kernels import Weights
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.rule import RuleMethod
+from perceptron_torch.learning.settings import changed
 from perceptron_torch.learning.states import prefixed, under
 from perceptron_torch.learning.stopping import Stopping
 from perceptron_torch.learning.training import Training
@@ -83,7 +84,7 @@ def run_settings(settings: Any, version: int, identity: dict[str, Any], config: 
     if version == 1:
         idle = {
             name: getattr(type(model), name)
-            for name, value in model.changed().items()
+            for name, value in changed(model).items()
             if name not in model.effective_keys
             and identity.get(f"model.{name}") == json.loads(json.dumps(value))
         }

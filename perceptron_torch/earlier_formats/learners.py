@@ -98,7 +98,7 @@ def current_state(old: dict[str, Any], training: Training) -> dict[str, Any]:
     }
     state |= {k: v for k, v in old.items() if k.startswith(parts) or k in same}
     state |= {"moves_bias": False} | prefixed("profile", _current_profile(old, training.learner))
-    if method.settings.is_automatic:  # Its stopping went by another measure.
+    if method.is_automatic:  # Its stopping went by another measure.
         state |= {"stopping.lowest": math.inf, "stopping.stale_epochs": 0}
     training.load_state_dict(state)
     kept = training.own_kept()

@@ -31,6 +31,7 @@ from perceptron_torch.learning.settings import (
     OrderSettings,
     class_weight_by_index,
     require_count,
+    taken_from,
 )
 from perceptron_torch.learning.states import checksum
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
@@ -281,7 +282,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
     def _settings(self, kind: type[S]) -> S:
         indices = {label: index for index, label in enumerate(self.classes_.tolist())}
         class_weight = class_weight_by_index(self.class_weight, indices)
-        return replace(kind.taken_from(self), class_weight=class_weight)
+        return replace(taken_from(self, kind), class_weight=class_weight)
 
     def _orders(self) -> Orders:
         return Orders(self._seed if self.shuffle else None)

@@ -18,6 +18,8 @@ from perceptron_torch.learning.settings import (
     NetworkSettings,
     RuleSettings,
     SGDSettings,
+    for_rows,
+    taken_from,
     with_settings_described,
 )
 from perceptron_torch.learning.starts import new_layer, set_parameters
@@ -71,9 +73,9 @@ class _ByGradient(Classifier, SGDSettings):
     loss_curve_: np.ndarray
 
     def _new_learner(self, like: Tensor, features: int, count: int, is_whole_run: bool) -> Learner:
-        shape = NetworkSettings.taken_from(self) if self._KIND == "mlp" else NetworkSettings()
+        shape = taken_from(self, NetworkSettings) if self._KIND == "mlp" else NetworkSettings()
         layer = new_layer(self._KIND, features, self._units, shape, self._seed, self.fit_intercept)
-        settings = self._settings(SGDSettings).for_rows(max(1, count), is_whole_run)
+        settings = for_rows(self._settings(SGDSettings), max(1, count), is_whole_run)
         return Learner.for_sgd(layer.to(like.dtype).to(like.device), settings)
 
     def _store_results(self, training: Training, measures: list[float]) -> None:

@@ -17,7 +17,7 @@ from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning import rates
 from perceptron_torch.learning.profile import Profile
-from perceptron_torch.learning.settings import MAX_JUDGED_EPOCHS, SGDSettings
+from perceptron_torch.learning.settings import MAX_JUDGED_EPOCHS, SGDSettings, is_automatic
 from perceptron_torch.learning.starts import prepare_for_sgd, set_parameters
 from perceptron_torch.learning.states import prefixed, under
 from perceptron_torch.scoring import layer_scores
@@ -43,13 +43,12 @@ class SGDMethod:
 
     measure_name = "loss"
     can_converge = False
-    least_fall = (
-        0.025  # Of the held-out log loss in a review. Its epochs cost more than the rule's.
-    )
+    least_fall, least_gain = 0.025, 0.005  # More than the rule asks, since epochs cost more.
 
     def __init__(self, profile: Profile, settings: SGDSettings, layer: Layer) -> None:
         self.profile, self.settings = profile, settings
-        self.keep = settings.keep or ("average" if settings.is_automatic else "last")
+        self.is_automatic = is_automatic(settings)
+        self.keep = settings.keep or ("average" if self.is_automatic else "last")
         self.network = copy.deepcopy(layer).to(profile.like).requires_grad_(True)
         self.optimizer: torch.optim.SGD | None = None
         self.ranks = 1
@@ -70,7 +69,7 @@ class SGDMethod:
         return max(rates.FEWEST_STEPS * self._step_rows, _VISITS_A_CLASS * self.profile.units)
 
     def most_epochs(self, rows: int) -> int:
-        if self.settings.is_automatic and self.settings.patience is not None:
+        if self.is_automatic and self.settings.patience is not None:
             return MAX_JUDGED_EPOCHS
         return rates.automatic_epochs(self.network, rows, self._step_rows)
 

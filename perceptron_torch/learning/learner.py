@@ -18,7 +18,7 @@ from perceptron_torch.learning.descent import Descend, SGDMethod
 from perceptron_torch.learning.profile import Profile
 from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import LONGEST_ROW, RuleMethod
-from perceptron_torch.learning.settings import RuleSettings, SGDSettings
+from perceptron_torch.learning.settings import RuleSettings, SGDSettings, check
 from perceptron_torch.learning.states import moved, prefixed, under
 
 _UNSCORED = 16  # A long stream scores one batch in so many, since it costs as much as learning.
@@ -44,7 +44,7 @@ class Learner:
     def __init__(self, method: RuleMethod | SGDMethod) -> None:
         self.method, self.profile = method, method.profile
         self.evidence: Scored | None = None
-        self.moves_bias = method.settings.is_automatic and self.profile.centres
+        self.moves_bias = method.is_automatic and self.profile.centres
         self.rows_learned = self.rows_unscored = 0
         self.stored_factor = 0.0  # From an earlier format. It holds until there is new evidence.
         self.is_start_given = False
@@ -55,15 +55,15 @@ class Learner:
         cls, shape: Sequence[int], bias: bool, like: Tensor, settings: RuleSettings, seed: int = 0
     ) -> Self:
         """`shape` is the weight's, and `like` has its dtype and device."""
-        settings.check()
-        is_automatic = settings.margin == "auto"
-        profile = Profile(shape, bias, like, settings, is_automatic)
-        profile.longest = LONGEST_ROW if is_automatic else math.inf
+        check(settings)
+        has_automatic_margin = settings.margin == "auto"
+        profile = Profile(shape, bias, like, settings, has_automatic_margin)
+        profile.longest = LONGEST_ROW if has_automatic_margin else math.inf
         return cls(RuleMethod(profile, settings, bias, seed))
 
     @classmethod
     def for_sgd(cls, layer: Layer, settings: SGDSettings) -> Self:
-        settings.check()
+        check(settings)
         first, *_, last = 2 * list(layer.parameters())
         shape = layer.out_features, layer.in_features
         profile = Profile(shape, last.dim() == 1, first, settings, is_automatic=settings.lr is None)

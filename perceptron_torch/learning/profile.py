@@ -19,6 +19,7 @@ from perceptron_torch.learning.states import prefixed, under
 
 # A stream keeps its first rows, and measures them anew until they are enough to tell a wild cell.
 _FIRST_ROWS, _FIRST_CELLS = 256, 1 << 19
+_EARLY_ROWS = 4096  # All of these are measured.
 _UNMEASURED = 8  # A long stream measures one batch in so many, which then stands for them all.
 
 
@@ -83,10 +84,8 @@ class Profile:
             raise ValueError("the targets must be a matrix of labels in every batch, or in none")
         remembered = min(self.rows, max(memory, self.first_rows_kept))
         latest, stale = self._weight_sums(batch) / count, self.stale_rows + count
+        is_due = stale >= min(remembered / 4, _UNMEASURED * count) or self.rows < _EARLY_ROWS
         # A feature that has never varied may start to in any batch, at any size.
-        is_due = (
-            stale >= min(remembered / 4, _UNMEASURED * count) or self.rows < self.first_rows_kept
-        )
         if self.measures and (is_due or not self.moments.deviation.all()):
             self._observe_features(batch, stale / (remembered + count), forgets=self.rows > memory)
             self._renew_scaling()

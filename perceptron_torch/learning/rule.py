@@ -14,7 +14,12 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Outcome, Rule, Weights, mixing
 from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.learning.profile import Profile
-from perceptron_torch.learning.settings import MAX_EPOCHS, MAX_JUDGED_EPOCHS, RuleSettings
+from perceptron_torch.learning.settings import (
+    MAX_EPOCHS,
+    MAX_JUDGED_EPOCHS,
+    RuleSettings,
+    is_automatic,
+)
 from perceptron_torch.learning.states import prefixed, under
 
 DEFAULT_LR = 0.5
@@ -39,10 +44,11 @@ class RuleMethod:
     """
 
     measure_name = "mistakes"
-    least_fall = 0.015  # Of the held-out log loss, from one review to the next.
+    least_fall, least_gain = 0.015, 0  # Of the held-out log loss, from one review to the next.
 
     def __init__(self, profile: Profile, settings: RuleSettings, bias: bool, seed: int) -> None:
         self.profile, self.settings, self.seed = profile, settings, seed
+        self.is_automatic = is_automatic(settings)
         self.lr, self.keep = settings.lr or DEFAULT_LR, settings.keep or "average"
         self.mix_every: int | None = 1
         self.ranks, self.batches = 1, 0
@@ -61,7 +67,7 @@ class RuleMethod:
             update, fineness = update / _STREAM_STRIDE, 1.0
         margin = MARGIN * update if isinstance(settings.margin, str) else settings.margin
         noise = settings.noise
-        noise = settings.is_automatic * fineness * update if isinstance(noise, str) else noise
+        noise = self.is_automatic * fineness * update if isinstance(noise, str) else noise
         standardizer = profile.standardizer if standardizes else None
         return Rule(
             self.lr * self.stride, margin, settings.multiclass, standardizer, noise, self.seed
@@ -77,7 +83,7 @@ class RuleMethod:
         return _FEWEST_VISITS * self.profile.weight_spread
 
     def most_epochs(self, rows: int) -> int:
-        is_judged = self.settings.is_automatic and self.settings.patience is not None
+        is_judged = self.is_automatic and self.settings.patience is not None
         return MAX_JUDGED_EPOCHS if is_judged else MAX_EPOCHS
 
     def parameters(self) -> list[Tensor]:
@@ -97,7 +103,7 @@ class RuleMethod:
 
     def start_afresh(self) -> None:
         """The noise makes scores into log odds, so the bias can start at the classes' shares."""
-        if self.weights.bias is not None and self.settings.is_automatic:
+        if self.weights.bias is not None and self.is_automatic:
             self.weights.bias.copy_(torch.from_numpy(self.rule().noise * self.profile.prior))
 
     def pace(self, epochs: float) -> None:

@@ -5,7 +5,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, is_dataclass, replace
 from numbers import Integral, Real
-from typing import Any, Literal, Self, TypeVar, get_args, get_origin
+from types import NoneType
+from typing import Any, Literal, TypeVar, get_args, get_origin
 
 from perceptron_torch.output import text
 
@@ -18,21 +19,7 @@ C = TypeVar("C", bound=type)
 
 @dataclass(kw_only=True, eq=False)
 class Settings:
-    @classmethod
-    def taken_from(cls: type[T], source: Any) -> T:
-        """The settings of this class, out of an object that has more."""
-        return cls(**{field.name: getattr(source, field.name) for field in fields(cls)})
-
-    def changed(self) -> dict[str, Any]:
-        """The settings that are not at their defaults."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
-        return {field.name: value for field, value in values if value != field.default}
-
-    def check(self) -> None:
-        """Refuse values that make no sense. It is not done on creation, as scikit-learn asks."""
-        for field in fields(self):
-            if get_origin(field.type) is Literal:
-                require_one_of(field.name, getattr(self, field.name), get_args(field.type))
+    """They have no methods, since the estimators inherit them."""
 
 
 @dataclass(kw_only=True, eq=False)
@@ -57,19 +44,6 @@ class CommonSettings(Settings):
     standardize: bool | Literal["auto"] = "auto"
     class_weight: Literal["balanced"] | dict[Any, float] | None = None
 
-    def check(self) -> None:
-        super().check()
-        if self.lr is not None:
-            require_number("lr", self.lr, zero_is_allowed=False)
-        if self.patience not in ("auto", None):
-            require_count("patience", self.patience)
-        require_one_of("standardize", self.standardize, ("auto", True, False))
-        if isinstance(self.class_weight, dict):
-            for label, weight in self.class_weight.items():
-                require_number(f"class_weight[{label!r}]", weight)
-        else:
-            require_one_of("class_weight", self.class_weight, ("balanced", None), "a dict")
-
 
 @dataclass(kw_only=True, eq=False)
 class RuleSettings(CommonSettings):
@@ -90,18 +64,6 @@ class RuleSettings(CommonSettings):
     noise: float | Literal["auto"] = "auto"
     multiclass: Literal["joint", "ovr"] = "joint"
     backend: Literal["auto", "torch", "triton", "reference"] = "auto"
-
-    @property
-    def is_automatic(self) -> bool:
-        """Whether these are the defaults, which held-out rows judge."""
-        return self.margin == "auto" and self.keep in (None, "average")
-
-    def check(self) -> None:
-        super().check()
-        if self.noise != "auto":
-            require_number("noise", self.noise)
-        if self.margin not in ("auto", None):
-            require_number("margin", self.margin)
 
 
 @dataclass(kw_only=True, eq=False)
@@ -124,29 +86,6 @@ class SGDSettings(CommonSettings):
     weight_decay: float = 0.0
     schedule: Literal["auto", "constant", "one_cycle"] = "auto"
     max_grad_norm: float | Literal["auto"] | None = "auto"
-
-    @property
-    def is_automatic(self) -> bool:
-        """Whether these are the defaults, which held-out rows judge."""
-        return self.lr is None and self.schedule != "one_cycle" and self.keep in (None, "average")
-
-    def check(self) -> None:
-        super().check()
-        if self.batch_size is not None:
-            require_count("batch_size", self.batch_size)
-        require_number("momentum", self.momentum)
-        require_number("weight_decay", self.weight_decay)
-        if self.max_grad_norm not in ("auto", None):
-            require_number("max_grad_norm", self.max_grad_norm, zero_is_allowed=False)
-
-    def for_rows(self, rows: int, is_whole_run: bool = True) -> Self:
-        """With the choices filled in that a caller who holds all the rows can make."""
-        schedule = "one_cycle" if is_whole_run and not self.is_automatic else "constant"
-        return replace(
-            self,
-            batch_size=automatic_batch_size(rows) if self.batch_size is None else self.batch_size,
-            schedule=schedule if self.schedule == "auto" else self.schedule,  # type: ignore[arg-type]
-        )
 
 
 @dataclass(kw_only=True, eq=False)
@@ -178,10 +117,54 @@ class OrderSettings(Settings):
     shuffle: bool = True
 
 
-def automatic_batch_size(rows: int) -> int:
-    """Small data gets small batches, or an epoch would be a handful of steps."""
-    size = max(4, min(16, rows / 64), rows / 128)
-    return min(256, 2 ** round(math.log2(size)))
+def taken_from(source: Any, kind: type[T]) -> T:
+    """The settings of one kind, out of an object that has more."""
+    return kind(**{field.name: getattr(source, field.name) for field in fields(kind)})
+
+
+def changed(settings: Settings) -> dict[str, Any]:
+    """Those that are not at their defaults."""
+    values = ((field, getattr(settings, field.name)) for field in fields(settings))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def check(settings: Settings) -> None:
+    """Refuse values that make no sense. It is not done on creation, as scikit-learn asks."""
+    for field in fields(settings):
+        name, value = field.name, getattr(settings, field.name)
+        kinds = (field.type, *get_args(field.type))
+        words = [word for k in kinds if get_origin(k) is Literal for word in get_args(k)]
+        words += [None] * (NoneType in kinds) + [True, False] * (bool in kinds)
+        if isinstance(value, dict) and name == "class_weight":
+            for label, weight in value.items():
+                require_number(f"class_weight[{label!r}]", weight)
+        elif float in kinds and value not in words:
+            require_number(name, value, zero_is_allowed=name not in ("lr", "max_grad_norm"))
+        elif int in kinds and value not in words and get_origin(field.type) is not tuple:
+            require_count(name, value)
+        elif words and float not in kinds and int not in kinds:
+            require_one_of(name, value, tuple(words), "a dict" if name == "class_weight" else "")
+
+
+def is_automatic(settings: CommonSettings) -> bool:
+    """Whether one method's settings are the defaults, which held-out rows judge."""
+    if isinstance(settings, RuleSettings):
+        is_left_open = settings.margin == "auto"
+    else:
+        is_left_open = settings.lr is None and getattr(settings, "schedule", None) != "one_cycle"
+    return is_left_open and settings.keep in (None, "average")
+
+
+def for_rows(settings: SGDSettings, rows: int, is_whole_run: bool) -> SGDSettings:
+    """With the choices filled in that a caller who holds all the rows can make."""
+    # Small data gets small batches, or an epoch would be a handful of steps.
+    size = min(256, 2 ** round(math.log2(max(4, min(16, rows / 64), rows / 128))))
+    settings = replace(
+        settings, batch_size=size if settings.batch_size is None else settings.batch_size
+    )
+    if settings.schedule == "auto" and is_whole_run and not is_automatic(settings):
+        settings.schedule = "one_cycle"
+    return settings
 
 
 def class_weight_by_index(class_weight: Any, indices: dict[Any, int]) -> Any:
@@ -221,7 +204,7 @@ def names_in(*groups: type[Settings]) -> set[str]:
 
 def require_effect(settings: Settings, effective: set[str], model: str, prefix: str = "") -> None:
     """A setting that would be ignored is more likely a mistake than a wish."""
-    for name, value in settings.changed().items():
+    for name, value in changed(settings).items():
         if name not in effective:
             raise ValueError(f"{prefix}{name}={value!r} has no effect on {model}; remove it")
 

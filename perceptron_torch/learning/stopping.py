@@ -19,9 +19,11 @@ class Stopping:
         self.epochs += epochs
         self.stale_epochs += epochs
 
-    def record(self, measure: float, patience: float, least_fall: float = 0.01) -> None:
-        """The fall is relative, so that it depends on no scale and no number of rows."""
-        if measure < self.lowest * (1 - least_fall):
+    def record(
+        self, measure: float, patience: float, least_fall: float = 0.01, least_gain: float = 0
+    ) -> None:
+        """The measure must fall by the share `least_fall`, and by the amount `least_gain`."""
+        if measure < min(self.lowest * (1 - least_fall), self.lowest - least_gain):
             self.lowest, self.stale_epochs = measure, 0
         if self.stale_epochs >= patience:
             self.reason = PLATEAU

@@ -53,7 +53,7 @@ class Training:
 
     @property
     def wants_judge(self) -> bool:
-        return self.settings.is_automatic and self.settings.patience is not None
+        return self.learner.method.is_automatic and self.settings.patience is not None
 
     def fit(self, rows: Rows, most_epochs: int) -> list[float]:
         """Returns each epoch's updates or mean loss."""
@@ -241,10 +241,12 @@ class Training:
         stopping.skip(1)
         if self.judge and is_due:
             loss = self.judge.review(stopping.epochs)
-            stopping.record(loss, self._patience(count), method.least_fall)
+            stopping.record(loss, self._patience(count), method.least_fall, method.least_gain)
             if stopping.reason == PLATEAU:
                 self.judge.go_back()
-        elif not self.judge and self.settings.is_automatic and self.settings.patience == "auto":
+        elif (
+            not self.judge and self.learner.method.is_automatic and self.settings.patience == "auto"
+        ):
             stopping.reason = EPOCH_LIMIT if is_due else None
         elif not self.judge:
             stopping.record(measure, self._patience(count))
@@ -258,7 +260,7 @@ class Training:
             return patience or math.inf
         if self.judge:  # At first the held-out log loss is too unsteady to stop by.
             return 1 if self.stopping.epochs >= fewest else math.inf
-        if self.settings.is_automatic:
+        if self.learner.method.is_automatic:
             return max(_UNJUDGED_EPOCHS, fewest)
         is_cycling = getattr(self.settings, "schedule", None) == "one_cycle"
         # A few rows give too noisy a count to judge in five epochs.
@@ -275,7 +277,7 @@ class Training:
         """In the learner's units."""
         method = self.learner.method
         # Who asks for the exact rule expects the weights that separated the rows.
-        if self.stopping.reason == CONVERGED and not self.settings.is_automatic:
+        if self.stopping.reason == CONVERGED and not self.learner.method.is_automatic:
             return method.parameters()
         return self.pocket if method.keep == "best" and self.pocket else method.kept()
 

@@ -213,7 +213,7 @@ def model_path(path: str | PathLike[str]) -> Path:
 def load(path: str | PathLike[str]) -> Model:
     """Open a model file, or the one in a run's folder, on the CPU. It runs no code from it.
 
-    For example, `load("runs/rule").predict("new.csv")` is an array with a label for each row.
+    >>> labels = load("runs/rule").predict("new.csv")  # doctest: +SKIP
     """
     path = model_path(path)
     if not path.is_file():

@@ -23,10 +23,12 @@ from perceptron_torch.learning.settings import (
     LearnerSettings,
     RuleSettings,
     SGDSettings,
+    check,
     class_weight_by_index,
     names_in,
     require_effect,
     require_one_of,
+    taken_from,
     with_settings_described,
 )
 from perceptron_torch.learning.starts import set_parameters
@@ -74,7 +76,7 @@ class PerceptronModule(EvaluatingModule):
     ) -> None:
         super().__init__(encoder)
         self.settings = LearnerSettings(**settings)
-        self.settings.check()
+        check(self.settings)
         require_one_of("method", method, ("rule", "sgd", None))
         mixing.require_interval(mix_every)
         self.method, self.mix_every, self.seed = method, mix_every, seed
@@ -247,11 +249,11 @@ class PerceptronModule(EvaluatingModule):
         class_weight = class_weight_by_index(self.settings.class_weight, indices)
         settings = replace(self.settings, class_weight=class_weight)
         if self.method == "sgd":
-            learner = Learner.for_sgd(layer, SGDSettings.taken_from(settings))
+            learner = Learner.for_sgd(layer, taken_from(settings, SGDSettings))
         elif sum(parameter.dim() == 2 for parameter in parameters) > 1:
             raise ValueError("the rule trains one layer's weight; hidden layers need SGD")
         else:
-            weight, rule = parameters[0], RuleSettings.taken_from(settings)
+            weight, rule = parameters[0], taken_from(settings, RuleSettings)
             learner = Learner.for_rule(weight.shape, len(parameters) > 1, weight, rule, self.seed)
             learner.method.mix_every = self.mix_every  # type: ignore[union-attr]
         self.run = Training(learner, self.seed)

@@ -21,7 +21,13 @@ from perceptron_torch.learning.calibration import Scored
 from perceptron_torch.learning.folds import Rows
 from perceptron_torch.learning.orders import FILE_ORDER, Orders
 from perceptron_torch.learning.rule import RuleMethod
-from perceptron_torch.learning.settings import LearnerSettings, SGDSettings, class_weight_by_index
+from perceptron_torch.learning.settings import (
+    LearnerSettings,
+    SGDSettings,
+    class_weight_by_index,
+    for_rows,
+    taken_from,
+)
 from perceptron_torch.learning.starts import new_layer, set_parameters
 from perceptron_torch.metrics import Quality, Tally
 from perceptron_torch.saved.model import Model
@@ -123,14 +129,14 @@ class ModelJob:
     def _plan(self) -> tuple[LearnerSettings, int | None]:
         """The module's settings, and the most rows in one of Lightning's batches."""
         trainer, ranks = self.trainer, self.trainer.world_size
-        settings = LearnerSettings.taken_from(self.settings)
+        settings = taken_from(self.settings, LearnerSettings)
         settings = replace(settings, class_weight=self._class_weight())
         if self.settings.kind == "perceptron":
             return settings, None if ranks == 1 else self.settings.mix_rows * ranks
         # These two need automatic optimisation, where a batch is one step.
         has_single_steps = trainer.gradient_clip_val or trainer.accumulate_grad_batches > 1
-        sgd = SGDSettings.taken_from(settings)
-        sgd = sgd.for_rows(len(self.dataset.train), is_whole_run=trainer.max_epochs != -1)
+        sgd = taken_from(settings, SGDSettings)
+        sgd = for_rows(sgd, len(self.dataset.train), is_whole_run=trainer.max_epochs != -1)
         size, settings = sgd.batch_size or 1, replace(settings, **vars(sgd))
         if has_single_steps:
             return replace(settings, batch_size=None), size

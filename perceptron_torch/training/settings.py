@@ -13,9 +13,14 @@ from perceptron_torch.learning.settings import (
     OrderSettings,
     RuleSettings,
     SGDSettings,
+    changed,
+    check,
+    is_automatic,
     names_in,
     require_count,
     require_effect,
+    require_one_of,
+    taken_from,
 )
 
 _PACKAGE = Path(__file__).parents[1]
@@ -55,7 +60,7 @@ class ModelSettings(LearnerSettings, NetworkSettings, OrderSettings):
     @property
     def is_automatic(self) -> bool:
         method = RuleSettings if self.kind == "perceptron" else SGDSettings
-        return method.taken_from(self).is_automatic
+        return is_automatic(taken_from(self, method))
 
     @property
     def most_epochs(self) -> int:
@@ -63,13 +68,15 @@ class ModelSettings(LearnerSettings, NetworkSettings, OrderSettings):
         return MAX_JUDGED_EPOCHS if self.is_automatic and self.patience is not None else MAX_EPOCHS
 
     def check(self) -> None:
-        super().check()
+        check(taken_from(self, LearnerSettings))
+        check(taken_from(self, NetworkSettings))
+        require_one_of("model.kind", self.kind, tuple(_KEYS_OF_KIND))
         require_count("model.mix_rows", self.mix_rows)
         require_effect(self, self.effective_keys, f"kind {self.kind}", prefix="model.")
 
     def without_idle(self) -> Self:
         """With the settings that have no effect on this kind put back to their defaults."""
-        idle = self.changed().keys() - self.effective_keys
+        idle = changed(self).keys() - self.effective_keys
         return replace(self, **{name: getattr(type(self), name) for name in idle})
 
 

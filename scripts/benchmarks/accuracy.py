@@ -136,7 +136,7 @@ def labels(bench: Bench) -> Rows:
 
 def commands(bench: Bench) -> Rows:
     """The shipped configs, on files as they are."""
-    runs = []
+    runs: list[tuple[str, str, str | None]] = []
     if bench.data:
         runs += [("rule", str(path), None) for path in bench.data.glob("tables/stroke.csv")]
         for name in *NOISY_TEXT, "banking77":
