@@ -237,3 +237,15 @@ def test_a_probe_takes_several_labels_a_row(labels):
     probe = streamed(Probe(8, labels, multi_label=labels == 2), x, x[:, :labels] > 0, 100)
     assert (probe.predict(x) == (x[:, :labels] > 0)).float().mean() > 0.97
     assert ((probe.predict_proba(x) > 0.5) == probe.predict(x)).all()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_tail_is_not_magnified(seed):
+    """Its small values hint at one class, and its rare large ones belong to the other."""
+    random = np.random.default_rng(seed)
+    y = np.arange(2000) % 25 == 0
+    counts = 1 + random.poisson(np.where(y, 2.5, 0.1))
+    counts[1::333] = 60, 90, 75, 115, 85, 65, 95
+    x = np.c_[counts, 6 * y[:, None] + random.standard_normal((2000, 2))]
+    model = PerceptronClassifier().fit(x[:750], y[:750])
+    assert log_loss(y[750:], model.predict_proba(x[750:])) < 0.01

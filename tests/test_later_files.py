@@ -3,6 +3,7 @@
 import gzip
 import io
 import json
+import warnings
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -255,3 +256,14 @@ def test_predictions_go_to_a_stand_in_for_standard_output(cli):
     with redirect_stdout(io.StringIO()) as caught:
         cli(line)
     assert caught.getvalue() == cli(line)
+
+
+def test_a_row_of_totals_is_pointed_out(cli):
+    rows = "price,age\n" + as_csv(PRICES, AGES)
+    model, _ = fit("price,age,y\n" + as_csv(PRICES, AGES, KINDS))
+    Path("plain.csv").write_text(rows)
+    Path("summed.csv").write_text(f"{rows}{PRICES.sum()},{AGES.mean()}\n")
+    with small_blocks(300), warnings.catch_warnings(action="error"):
+        model.predict("plain.csv")
+        with pytest.warns(UserWarning, match="last row holds the totals"):
+            model.predict("summed.csv")

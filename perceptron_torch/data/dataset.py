@@ -17,6 +17,7 @@ from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema import labels
 from perceptron_torch.data.schema.columns import GROUP, LABEL, NUMBER, WEIGHT
 from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles
+from perceptron_torch.data.schema.totals import Totals
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, fold_numbers, hold_out
 from perceptron_torch.inputs import rows
@@ -61,9 +62,8 @@ class Source:
         label, group, weight = self._known.values()
         if label is None:
             raise ValueError(f"{raw.source} has no labels; set data.label to their array or file")
-        self._about = labels.fit_labels(
-            label, separator, settings, is_certain or not self.doubts_labels
-        )
+        self._is_certain = is_certain or not self.doubts_labels
+        self._about = labels.fit_labels(label, separator, settings, self._is_certain)
         self.classes = self._about.classes
         self.y = labels.encode_labels(label, self._about)
         self.groups = labels.read_groups(group, settings.missing) if group else None
@@ -147,7 +147,13 @@ class Source:
             about.columns = columns = [each.column for each in fitted]
             about.has_header, about.delimiter = bool(raw.names), raw.delimiter
             features: Features = [each.values for each in fitted if each.column.is_feature]
-            numbers: Any = [each.seen for each in fitted if each.column.role == NUMBER]
+            numeric = [each for each in fitted if each.column.role == NUMBER]
+            if not self._is_certain and Totals().add([n.values for n in numeric]).is_last_row():
+                raise ValueError(
+                    f"{raw.source}: data row {len(raw):,} holds the totals of the rows above; "
+                    "remove it, or add the label column to data.categorical if it is data"
+                )
+            numbers: Any = [each.seen for each in numeric]
             is_measured = np.repeat([c.role == NUMBER for c in columns], [c.width for c in columns])
         else:
             about.image_shape, about.first_index = raw.image_shape, raw.first_index

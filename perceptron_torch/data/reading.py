@@ -18,6 +18,7 @@ from perceptron_torch.data.schema.categories import UNSEEN
 from perceptron_torch.data.schema.columns import NUMBER, Column
 from perceptron_torch.data.schema.labels import encode_labels
 from perceptron_torch.data.schema.matching import Matcher, Places
+from perceptron_torch.data.schema.totals import Totals
 from perceptron_torch.data.settings import Columns, Format
 from perceptron_torch.inputs import rows
 from perceptron_torch.output import text
@@ -39,12 +40,15 @@ class Reading:
         self._proofs: list[tuple[str, Column]] | None = None
         self._notes: list[str] = []
         self._has_values: dict[str, bool] = {}  # For each column, in any batch so far.
+        self._totals = Totals()
 
     @property
     def notes(self) -> list[str]:
         """What the user should know of the rows that were read."""
         empty = text.listed([name for name, has in self._has_values.items() if not has])
         last = [f"no usable value in the column(s) {empty}"] if empty else []
+        if self._totals.is_last_row():
+            last.append("the last row holds the totals of the rows above, and was scored as data")
         return [*map(text.printable, dict.fromkeys(self._notes)), *last]
 
     def __iter__(self) -> Iterator[Raw]:
@@ -71,7 +75,9 @@ class Reading:
             return raw
         places = zip(self._matcher.features, self._places_in(raw).features, strict=True)
         values = [self._values(raw, position, column) for column, position in places]
-        gaps = [column.gaps(v) for column, v in zip(self._matcher.features, values, strict=True)]
+        pairs = list(zip(self._matcher.features, values, strict=True))
+        self._totals.add([v for column, v in pairs if column.role == NUMBER])
+        gaps = [column.gaps(v) for column, v in pairs]
         for column, is_gap in zip(self._matcher.features if len(raw) else [], gaps, strict=False):
             self._has_values[column.name] = self._has_values.get(column.name) or not is_gap.all()
         if isinstance(self.source, str) and reduce(np.logical_and, gaps).any():

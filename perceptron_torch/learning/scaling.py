@@ -21,7 +21,7 @@ from perceptron_torch.kernels.sums import Sums, Window, column_sums
 from perceptron_torch.learning.ranks import Ranks
 
 CLIP = 8  # In sizes. A cell that is farther from its feature's centre may be wild.
-_WILD_SHRINKING = 4  # Far cells are wild if the size is this much smaller without them.
+_WILD_SHRINKING = 10  # Far cells are wild if the size is this much smaller without them.
 _MOST_PASSES = 4  # A wild cell can hide a lesser one.
 
 # Scaled singly, the columns of rare words or categories would outweigh the common ones.

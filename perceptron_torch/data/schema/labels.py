@@ -39,12 +39,12 @@ def fit_labels(
     words = [spelling for spelling in counts if numbers.any_number(spelling) is None]
     if not (is_certain or separator):
         _require_no_lists(list(counts), bool(words), where)
-    if not is_certain and len(codes) > 10 and (odd := _odd_label(counts, words, cells[codes[-1]])):
-        row = owners[(codes == cells.index(odd)).argmax()]
+    if not is_certain and len(codes) > 10 and sum(counts[word] for word in words) == 1:
+        row = owners[(codes == cells.index(words[0])).argmax()]
         raise ValueError(
-            f"{where} holds numbers, but data row {row + 1:,} has {odd[:60]!r}, as a row of units "
-            "or totals would; correct or remove that row, or add the column to data.categorical "
-            "if that is a class"
+            f"{where} holds numbers, but data row {row + 1:,} has {words[0][:60]!r}, as a row of "
+            "units or totals would; correct or remove that row, or add the column to "
+            "data.categorical if that is a class"
         )
     rare_share = sum(count == 1 for count in counts.values()) / max(1, len(counts))
     if not words and any((numbers.any_number(spelling) or 0) % 1 for spelling in counts):
@@ -64,14 +64,6 @@ def fit_labels(
     return Preprocessing(
         classes, settings.missing, is_multi_label=bool(separator), label_separator=separator
     )
-
-
-def _odd_label(counts: dict[str, int], words: list[str], last: str) -> str | None:
-    """The only word among numbers, or a last label that is the sum of all the others."""
-    if words:
-        return words[0] if sum(counts[word] for word in words) == 1 else None
-    total = sum((numbers.any_number(label) or 0) * count for label, count in counts.items())
-    return last if counts.get(last) == 1 and numbers.any_number(last) == total / 2 != 0 else None
 
 
 def split_cells(column: Any, separator: str | None) -> tuple[np.ndarray, Any]:
