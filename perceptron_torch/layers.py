@@ -180,7 +180,7 @@ def is_untrained(layer: Layer) -> bool:
 
 def _fingerprint(weight: Tensor) -> int:
     """A sum of the bits, which is exact on any device."""
-    return int(weight.detach().float().view(torch.int32).sum())
+    return int(weight.detach().float().view(torch.int32).sum(dtype=torch.int32))
 
 
 def _predictions(scores: Tensor, x: Tensor) -> Tensor:

@@ -8,7 +8,9 @@ from sklearn.feature_extraction.text import TfidfVectorizer
 from trained import fit, predict_text
 
 from perceptron_torch import load
+from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.schema import fitting, words
+from perceptron_torch.data.settings import DataSettings
 
 RANDOM = np.random.default_rng(0)
 FILLERS = ["please", "see", "today,", "my", "friend", "can", "you", "now", "Soon", "it's"]
@@ -101,6 +103,13 @@ def test_a_language_without_spaces():
     ]
     model, _ = fit(FRAME.assign(message=messages)[["message", "y"]].to_csv(index=False))
     assert model.predict({"message": ["领取大奖", "明天的会议"]}).tolist() == ["spam", "ham"]
+
+
+def test_many_classes_of_little_text_get_a_small_model(cli):
+    words = ["".join(letters) for letters in RANDOM.choice(list("abcdefghijklmnop"), (20_000, 6))]
+    texts = [" ".join(words[start : start + 5]) for start in range(0, 20_000, 5)]
+    pd.DataFrame({"text": texts, "y": np.arange(4000) % 500}).to_csv("many.csv", index=False)
+    assert load_dataset(DataSettings(source="many.csv")).preprocessing.features == 16_000
 
 
 def test_the_vocabulary_is_bounded_and_exports(cli, monkeypatch):

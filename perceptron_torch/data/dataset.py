@@ -143,7 +143,7 @@ class Source:
     def _fit(self, train: np.ndarray, notes: list[str]) -> tuple[Preprocessing, Features]:
         raw, settings, about = self.raw, self.settings, replace(self._about)
         if isinstance(raw, Table):
-            fitted = self.fitter(raw, train, settings, self._roles).fit(notes)
+            fitted = self.fitter(raw, train, settings, self._roles, about.units).fit(notes)
             about.columns = columns = [each.column for each in fitted]
             about.has_header, about.delimiter = bool(raw.names), raw.delimiter
             features: Features = [each.values for each in fitted if each.column.is_feature]

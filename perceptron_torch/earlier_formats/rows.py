@@ -13,6 +13,7 @@ from perceptron_torch.data.schema.fitting import ColumnFitter, FittedColumn
 from perceptron_torch.data.schema.numbers import is_text
 from perceptron_torch.data.splitting import Split
 from perceptron_torch.inputs import rows
+from perceptron_torch.inputs.limits import MAX_TERMS
 
 _MOST_CELLS_SUMMED_DENSE = 1 << 27
 
@@ -29,6 +30,9 @@ class _Fitter(ColumnFitter):
         fitted = super()._fit_column(position)
         fitted.column.marks = fitted.column.marks.replace("%", "")
         return fitted
+
+    def _most_terms(self, texts: list[str]) -> int:
+        return MAX_TERMS
 
     def _vocabulary_rows(self) -> np.ndarray:
         return self.train

@@ -62,5 +62,5 @@ class Standardizer:
 
     def _score_of_center(self, weight: Tensor) -> Tensor:
         # Not a matrix product, which TF32 or autocast would round.
-        parts = rows.slabs(len(weight), rows.row_bytes(weight))
+        parts = rows.slabs(len(weight), rows.row_bytes(weight), 4 << 20)
         return torch.cat([(weight[part] * self.center).sum(dim=1) for part in parts])

@@ -69,7 +69,7 @@ def drawings(
         names = np.array(about.feature_names, object)[shown].tolist()
         if len({name.partition(": ")[0] for name in names}) == 1:  # All are words of one column.
             names = [name.partition(": ")[2] or name for name in names]
-        effects = (weight * _usual_changes(dataset))[:, shown]
+        effects = weight[:, shown] * _usual_changes(dataset)[shown].astype(weight.dtype)
         yield "strongest_features", pictures.strongest_features(effects, names, classes)
 
 
@@ -131,14 +131,16 @@ def _weight_lines(model: Model, dataset: Dataset) -> Iterator[Sequence[Any]]:
     feature adds to the score.
     """
     about, names = model.preprocessing, model.preprocessing.feature_names
-    weight, bias = (tensor.detach().numpy() for tensor in _in_file_units(model).parameters())
-    effects = style.first_weight(model.layer) * _usual_changes(dataset)
+    (weight, bias), changes = model.layer.parameters(), _usual_changes(dataset)
+    standardizer = Standardizer(about.scaling.center, 1 / about.scaling.scale)
     most = max(_FEWEST_WEIGHTS_A_CLASS, _MOST_WEIGHTS_LISTED // len(weight))
     yield "class", "feature", "weight", "effect"
     for unit, label in enumerate(about.classes.values[-len(weight) :]):
-        yield label, "(bias)", float(f"{bias[unit]:.7g}"), 0.0
-        for place in pictures.largest(np.abs(effects[unit]), most):
-            numbers = weight[unit, place], effects[unit, place]
+        raw, raw_bias = (t.numpy() for t in standardizer.to_raw([weight[[unit]], bias[[unit]]]))
+        effects = weight[unit].detach().numpy() * changes
+        yield label, "(bias)", float(f"{raw_bias[0]:.7g}"), 0.0
+        for place in pictures.largest(np.abs(effects), most):
+            numbers = raw[0, place], effects[place]
             yield label, names[place], *(float(f"{number:.7g}") for number in numbers)
 
 

@@ -1,6 +1,5 @@
 """A run's progress bar and its checkpoint."""
 
-import io
 import time
 from pathlib import Path
 from typing import Any
@@ -51,9 +50,12 @@ class EpochBar(Callback):
 
 class AtomicCheckpointIO(TorchCheckpointIO):
     def save_checkpoint(self, checkpoint: Any, path: Any, storage_options: Any = None) -> None:
-        torch.save(checkpoint, content := io.BytesIO())  # torch would hide a full disk's error.
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        files.write(Path(path), content.getbuffer())
+        with files.replacing(Path(path), "wb") as file:
+            try:
+                torch.save(checkpoint, file)
+            except RuntimeError as error:  # torch hides a full disk's error behind its own.
+                raise (error.__context__ or error) from None
 
 
 class RunCheckpoint(Checkpoint):

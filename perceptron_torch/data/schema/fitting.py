@@ -17,6 +17,7 @@ from perceptron_torch.inputs.limits import MAX_TERMS
 from perceptron_torch.output import text
 
 MAX_CATEGORIES = 256
+_FREE_WEIGHTS, _WEIGHTS_A_CHARACTER, _FEWEST_TERMS = 8_000_000, 10, 10_000
 
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|unnamed: 0|row([ _]?(no|number))?)|.*[a-z]I[Dd]")
 _QUANTITY = re.compile(r"\W{0,2}\d[\d.,' ]*\D{0,8}")
@@ -66,6 +67,7 @@ class ColumnFitter:
     train: np.ndarray
     settings: DataSettings
     roles: dict[int, str]  # Those that the user chose.
+    units: int
 
     def fit(self, notes: list[str]) -> list[FittedColumn]:
         """Adds to `notes` what was done with the columns."""
@@ -83,7 +85,7 @@ class ColumnFitter:
         for at in texts:
             column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
             seen = [sentences[code] for code in codes[self._vocabulary_rows()]]
-            column.vocabulary = Vocabulary.fit(seen, MAX_TERMS // len(texts))
+            column.vocabulary = Vocabulary.fit(seen, self._most_terms(seen) // len(texts))
             fitted[at].values = column.encode_text(cells[at], missing, fitted[at].notes)
         notes += _summary(fitted, self.settings)
         if not any(each.column.width for each in fitted):
@@ -93,6 +95,11 @@ class ColumnFitter:
         needed = (each.column for each in fitted if each.column.width or each.column.role == LABEL)
         self.table.find_all([column.name for column in needed])
         return fitted
+
+    def _most_terms(self, texts: list[str]) -> int:
+        """With many classes, the rarest terms of a little text would cost gigabytes."""
+        weights = max(_FREE_WEIGHTS, _WEIGHTS_A_CHARACTER * sum(map(len, texts)))
+        return min(MAX_TERMS, max(_FEWEST_TERMS, weights // self.units))
 
     def _vocabulary_rows(self) -> np.ndarray:
         """Shuffled, since taking every nth could fall in step with a pattern in the rows."""
