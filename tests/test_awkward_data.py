@@ -133,9 +133,9 @@ def test_noisy_wide_rows_are_not_overfitted(kind):
 
 
 def test_a_wild_cell_in_a_stream_of_single_rows():
-    x, y, test_x, test_y = separable(1500, 5)
+    x, y, test_x, test_y = separable(3000, 5)
     x[500, 1] = 99999
-    assert accuracy(streamed(Probe(5, 2), x, y, 1), test_x, test_y) > 0.97
+    assert accuracy(streamed(Probe(5, 2), x, y, 1), test_x, test_y) > 0.99
 
 
 @pytest.mark.parametrize("first_row", [-99999.0, np.eye(128)[0]], ids=["wild", "nearly empty"])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels.cpu.compiling import compiled
+from perceptron_torch.kernels.cpu.compiling import compiled, helper
 
 _MOST_ROWS, _MOST_SCORES = 1024, 1 << 18  # Of a stream's latest rows.
 _FEWEST_ROWS = 32  # To move the bias by.
@@ -148,7 +148,14 @@ class Scored:
 _ARRAYS = "scores", "is_true", "weights", "prior"
 
 
-@compiled
+@helper
+def _exp(x: float) -> float:
+    """For x <= 0, to a thousandth where it matters. Unlike `math.exp` it runs on vectors."""
+    small = max(x, -30.0) / 256
+    return (1 + small + small * small / 2) ** 256
+
+
+@partial(compiled, fastmath=True)
 def _log_loss(
     rows: Any, is_joint: bool, true: Any, penalty: float, factor: float, share: float
 ) -> tuple[float, ...]:
@@ -165,20 +172,17 @@ def _log_loss(
     for row in range(len(scores)):
         for first in range(0, scores.shape[1], width):
             own, own_prior = scores[row, first : first + width], prior[first : first + width]
-            top = -np.inf if is_joint else 0.0
+            top = factor * own[0] + share * own_prior[0] if is_joint else 0.0
             for unit in range(width):
-                logit = factor * own[unit] + share * own_prior[unit]
-                top = logit if logit > top else top
-            total = 0.0 if is_joint else math.exp(-top)
+                top = max(top, factor * own[unit] + share * own_prior[unit])
+            total = 0.0 if is_joint else _exp(-top)
             s = p = ss = sp = pp = 0.0  # Sums of the score s and the prior p, by the odds.
             for unit in range(width):
-                score, log_share = float(own[unit]), float(own_prior[unit])
-                behind = factor * score + share * log_share - top
-                if behind > -12 or not is_joint:  # Most of many classes are too unlikely to count.
-                    odds = math.exp(behind)
-                    total, s, p = total + odds, s + odds * score, p + odds * log_share
-                    ss, pp = ss + odds * score**2, pp + odds * log_share**2
-                    sp += odds * score * log_share
+                score, log_share = np.float64(own[unit]), np.float64(own_prior[unit])
+                odds = _exp(factor * score + share * log_share - top)
+                total, s, p = total + odds, s + odds * score, p + odds * log_share
+                ss, pp = ss + odds * score**2, pp + odds * log_share**2
+                sp += odds * score * log_share
             weight, s, p = weights[row], s / total, p / total
             loss += weight * (top + math.log(total))
             by_factor, by_share = by_factor + weight * s, by_share + weight * p

@@ -18,10 +18,10 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 OPTIONS: dict[str, Any] = {"_nrt": False, "error_model": "numpy"}
 
 
-def compiled(function: Callable[..., Any]) -> Any:
+def compiled(function: Callable[..., Any], fastmath: bool = False) -> Any:
     """An entry point that releases the GIL. Trouble with the cache only costs a compilation."""
     function.__qualname__ += f"_{_DIGEST}"
-    options = {"nogil": True, "no_cfunc_wrapper": True, **OPTIONS}
+    options = {"nogil": True, "no_cfunc_wrapper": True, "fastmath": fastmath, **OPTIONS}
     try:
         current = numba.njit(cache=True, **options)(function)
     except RuntimeError:  # A read-only install, and no writable home either.

@@ -88,14 +88,17 @@ def _row_adder(count: int, clips: bool) -> Any:
 
 
 _clip_several, _clip_one = _row_adder(_ROWS_AT_ONCE, clips=True), _row_adder(1, clips=True)
-_filter_one = _row_adder(1, clips=False)
+_filter_several, _filter_one = _row_adder(_ROWS_AT_ONCE, clips=False), _row_adder(1, clips=False)
 
 
 @compiled
 def _add_dense(table: Any, x: Any, order: Any, bounds: Any, clips: bool) -> None:
-    whole = len(order) - len(order) % _ROWS_AT_ONCE if clips else 0
+    whole = len(order) - len(order) % _ROWS_AT_ONCE
     for place in range(0, whole, _ROWS_AT_ONCE):
-        _clip_several(table, x, order, place, bounds)
+        if clips:
+            _clip_several(table, x, order, place, bounds)
+        else:
+            _filter_several(table, x, order, place, bounds)
     for place in range(whole, len(order)):
         if clips:
             _clip_one(table, x, order, place, bounds)
