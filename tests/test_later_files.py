@@ -244,6 +244,18 @@ def test_a_column_is_called_empty_only_if_it_is_in_every_batch(recwarn):
     assert [str(each.message) for each in recwarn] == ["no usable value in the column(s) c"]
 
 
+def test_a_fault_in_a_batch_that_was_read_ahead_comes_in_its_turn():
+    model, _ = fit("a,b,c,y\n" + as_csv(*X.T, Y))
+    rows = ["1,2,3"] * 3000
+    rows[2500] = "1,2"
+    with small_blocks(200):
+        for word, fault in ("3", "line 2,502 has 2 cells"), ("many", "data row 1,801: 'many'"):
+            rows[1800] = f"1,2,{word}"
+            Path("later.csv").write_text("\n".join(["a,b,c", *rows]))
+            with pytest.raises(ValueError, match=fault):
+                model.predict("later.csv")
+
+
 def test_rows_may_be_dicts():
     model, _ = fit("a,b,c,y\n" + as_csv(*X.T, Y))
     assert model.predict({"a": 0, "b": 0.5, "c": "9"}).tolist() == [1]

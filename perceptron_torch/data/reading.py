@@ -21,6 +21,7 @@ from perceptron_torch.data.schema.matching import Matcher, Places
 from perceptron_torch.data.schema.totals import Totals
 from perceptron_torch.data.settings import Columns, Format
 from perceptron_torch.inputs import rows
+from perceptron_torch.kernels.threads import read_ahead
 from perceptron_torch.output import text
 
 
@@ -52,8 +53,11 @@ class Reading:
         return [*map(text.printable, dict.fromkeys(self._notes)), *last]
 
     def __iter__(self) -> Iterator[Raw]:
-        source, request = self.source, self._request
-        for raw in sources.read_batches(source, request) if isinstance(source, str) else [source]:
+        if isinstance(self.source, str):
+            batches = read_ahead(sources.read_batches(self.source, self._request))
+        else:
+            batches = iter([self.source])
+        for raw in batches:
             self._notes += raw.notes
             if isinstance(raw, Matrix) and self.about.columns:
                 yield from self._as_tables(raw)

@@ -1,11 +1,16 @@
-"""Sharing the cores between torch and the CPU kernel."""
+"""Our own threads, and sharing the cores with torch's."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
+from typing import TypeVar
 
 import torch
 
+T = TypeVar("T")
 _reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
 
 
@@ -31,3 +36,34 @@ def torch_limited_to(count: int | None) -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
         _reserved.reset(token)
+
+
+def in_threads(work: Callable[[int], T], count: int) -> list[T]:
+    """[work(0), work(1), ...], with work(0) on the calling thread."""
+    if count == 1:
+        return [work(0)]
+    others = [_pool().submit(work, index) for index in range(1, count)]
+    try:
+        first = work(0)
+    finally:
+        wait(others)  # Even on Ctrl-C: nothing may write once the caller has undone the step.
+    return [first, *(other.result() for other in others)]
+
+
+def read_ahead(items: Iterator[T]) -> Iterator[T]:
+    """The same items, each made on another thread while the caller works on the one before."""
+    coming = _pool().submit(next, items, None)
+    while (item := coming.result()) is not None:
+        coming = _pool().submit(next, items, None)
+        yield item
+
+
+def _pool() -> ThreadPoolExecutor:
+    """Numba's own `parallel=True` would reset torch's thread count and break forked workers."""
+    return _pool_of(os.getpid())
+
+
+@cache
+def _pool_of(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="perceptron")

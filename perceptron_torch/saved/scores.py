@@ -13,12 +13,15 @@ from perceptron_torch.data.schema.columns import NUMBER
 from perceptron_torch.data.schema.numbers import missing_numbers
 from perceptron_torch.inputs import rows
 from perceptron_torch.kernels.standardizer import Standardizer
+from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.scoring import layer_scores
 
 # Folding subtracts large numbers where a feature's mean dwarfs its deviation. These are the
 # ratios up to which that leaves about six digits.
 _MOST_FOR_FLOAT32, _MOST_FOR_FLOAT64 = 16, 1e9
+_PRODUCTS_PER_THREAD = 1 << 26  # For less, the cores do more good reading the next batch.
+_OVERFLOW = "the scores overflowed: a feature is far outside the training range"
 
 
 def in_float64(layer: Layer, slabs: Iterable[Tensor], device: torch.device) -> Iterator[Tensor]:
@@ -26,10 +29,12 @@ def in_float64(layer: Layer, slabs: Iterable[Tensor], device: torch.device) -> I
         score = copy.deepcopy(layer).requires_grad_(False).to(device, torch.float64).scores
     else:
         score = partial(_weighted_sums, *(each.detach().to(device) for each in layer.parameters()))
+    weights = sum(map(Tensor.numel, layer.parameters()))
     for slab in slabs:
-        scores = score(x=rows.send(slab, device).double()).cpu()
-        if not scores.isfinite().all():
-            raise ValueError("the scores overflowed: a feature is far outside the training range")
+        with torch_limited_to(1 + slab.shape[0] * weights // _PRODUCTS_PER_THREAD):
+            scores = score(x=rows.send(slab, device).double()).cpu()
+            if not scores.isfinite().all():
+                raise ValueError(_OVERFLOW)
         yield scores
 
 

@@ -14,10 +14,9 @@ from perceptron_torch.kernels import noise
 from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Outcome, Rule, Weights
 from perceptron_torch.kernels.cpu import scan, team
 from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS
-from perceptron_torch.kernels.cpu.pool import in_threads
 from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES, Standardized
 from perceptron_torch.kernels.standardizer import Standardizer
-from perceptron_torch.kernels.threads import available
+from perceptron_torch.kernels.threads import available, in_threads
 
 STANDARDIZES = True
 

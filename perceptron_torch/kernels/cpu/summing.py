@@ -13,9 +13,9 @@ from torch import Tensor
 from perceptron_torch.inputs import rows
 from perceptron_torch.kernels.cpu import backend
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
-from perceptron_torch.kernels.cpu.pool import in_threads
 from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, emitter
 from perceptron_torch.kernels.sums import Sums, Window
+from perceptron_torch.kernels.threads import in_threads
 
 _ROWS_AT_ONCE = 8  # Their sums stay in registers.
 
