@@ -101,8 +101,9 @@ class Weights:
 
     def averaged(self) -> list[Tensor]:
         """The mean of `last()` over the rows seen."""
-        pairs = zip(self.last(), self.lags(), strict=True)
-        return [(lag / -max(self.seen, 1)).add_(value) for value, lag in pairs]
+        pairs, count = zip(self.last(), self.lags(), strict=True), max(self.seen, 1)
+        # In one pass, which keeps the weight's layout.
+        return [value.addcdiv(lag, value.new_full((), -count)) for value, lag in pairs]
 
     def columns_within_reach(self, x: Tensor) -> slice | Tensor:
         """The features whose weights the rows `x` can change; a few wide sparse rows reach few."""

@@ -155,38 +155,44 @@ def _exp(x: float) -> float:
     return (1 + small + small * small / 2) ** 256
 
 
+@helper
+def _log1p(x: float) -> float:
+    """For 0 <= x <= 1, likewise."""
+    t = x / (2 + x)
+    return 2 * t * (1 + t**2 / 3 + t**4 / 5 + t**6 / 7)
+
+
 @partial(compiled, fastmath=True)
 def _log_loss(
     rows: Any, is_joint: bool, true: Any, penalty: float, factor: float, share: float
 ) -> tuple[float, ...]:
     """The log loss, its two slopes and its three curvatures.
 
-    `true` is the true classes' mean score and mean prior. A unit on its own is a softmax of two
-    classes, whose first scores 0.
+    `true` is the true classes' mean score and mean prior.
     """
     scores, weights, prior = rows
     loss = penalty * share**2 / 2 - factor * true[0] - share * true[1]
     by_factor, by_share = -true[0], penalty * share - true[1]
     factors, mixed, shares = 0.0, 0.0, penalty
-    width = scores.shape[1] if is_joint else 1
-    for row in range(len(scores)):
-        for first in range(0, scores.shape[1], width):
-            own, own_prior = scores[row, first : first + width], prior[first : first + width]
-            top = factor * own[0] + share * own_prior[0] if is_joint else 0.0
-            for unit in range(width):
-                top = max(top, factor * own[unit] + share * own_prior[unit])
-            total = 0.0 if is_joint else _exp(-top)
-            s = p = ss = sp = pp = 0.0  # Sums of the score s and the prior p, by the odds.
-            for unit in range(width):
-                score, log_share = np.float64(own[unit]), np.float64(own_prior[unit])
-                odds = _exp(factor * score + share * log_share - top)
-                total, s, p = total + odds, s + odds * score, p + odds * log_share
-                ss, pp = ss + odds * score**2, pp + odds * log_share**2
-                sp += odds * score * log_share
-            weight, s, p = weights[row], s / total, p / total
-            loss += weight * (top + math.log(total))
-            by_factor, by_share = by_factor + weight * s, by_share + weight * p
-            factors += weight * (ss / total - s * s)
-            mixed += weight * (sp / total - s * p)
-            shares += weight * (pp / total - p * p)
+    for row, weight in enumerate(weights):
+        top = factor * scores[row, 0] + share * prior[0] if is_joint else 0.0
+        for unit in range(len(prior) if is_joint else 0):
+            top = max(top, factor * scores[row, unit] + share * prior[unit])
+        total = s = p = ss = sp = pp = 0.0  # Sums of the score s and the prior p, by the odds.
+        for unit in range(len(prior)):
+            score, log_share = np.float64(scores[row, unit]), np.float64(prior[unit])
+            logit = factor * score + share * log_share - top
+            odds = slope = term = _exp(-abs(logit))
+            if not is_joint:  # The sigmoid, its slope, and its share of the loss.
+                term = max(logit, 0.0) + _log1p(odds)
+                odds, slope = (1.0 if logit > 0 else odds) / (1 + odds), odds / (1 + odds) ** 2
+            total, s, p = total + term, s + odds * score, p + odds * log_share
+            ss, pp = ss + slope * score**2, pp + slope * log_share**2
+            sp += slope * score * log_share
+        if is_joint:  # The units share one softmax.
+            s, p = s / total, p / total
+            ss, sp, pp = ss / total - s * s, sp / total - s * p, pp / total - p * p
+        loss += weight * (top + math.log(total) if is_joint else total)
+        by_factor, by_share = by_factor + weight * s, by_share + weight * p
+        factors, mixed, shares = factors + weight * ss, mixed + weight * sp, shares + weight * pp
     return loss, by_factor, by_share, factors, mixed, shares
