@@ -54,8 +54,10 @@ def _tile_scorer(units: int, prefetched_rows: int) -> Any:
                 features = vectors.load(x, row, offset, mask)
                 for w, total in zip(ws, row_sums, strict=True):
                     builder.store(vectors.multiply_add(features, w, builder.load(total)), total)
+        # A masked load also waits for the cache line of the lanes that it leaves out.
+        last_lane = builder.or_(builder.sub(weight.shape[1], I64(1)), I64(vectors.lanes - 1))
         for row in coming:
-            emit_prefetch(builder, builder.gep(row, [builder.sub(weight.shape[1], I64(1))]))
+            emit_prefetch(builder, builder.gep(row, [last_lane]))
 
         totals = iter(vectors.sum_each([builder.load(total) for row in sums for total in row]))
         biases = [builder.load(builder.gep(bias.data, [number])) for number in unit_numbers]

@@ -128,11 +128,10 @@ def scan_units(job: Job) -> bool:
             if np.isnan(highest):
                 return False
 
-            rival = -1
-            # Units that learn alone lower this as they are judged below.
-            job.leads[place] = real(np.inf) if len(job.signs) else -highest
+            # Units that learn alone lower `least` as they are judged below.
+            rival, least = -1, real(np.inf) if len(job.signs) else -highest
             if job.joint:
-                lead = job.leads[place] = scores[line, label] - highest
+                lead = job.leads[np.uint64(place)] = scores[line, label] - highest
                 if lead > job.margin:
                     continue
                 rival = first_reaching(scores, line, 0, units, highest)
@@ -148,12 +147,13 @@ def scan_units(job: Job) -> bool:
                     positive = job.signs[row, job.first_unit + unit] > 0
                 sign = real(2 * positive - 1)
                 lead = sign * scores[line, unit]
-                if not job.joint:
-                    job.leads[place] = min(job.leads[place], lead)
+                least = min(least, lead)
                 if job.joint or _needs_update(lead, job.margin, positive, job.has_margin):
                     _move(job, place, unit, sign * _step_size(job, place))
                     rescore(x, order, span, place, weight, bias, unit, scores)
                 unit = _next_suspect(job, line, unit + 1, label, rival, highest)
+            if not job.joint:
+                job.leads[np.uint64(place)] = least
     return True
 
 
