@@ -147,12 +147,12 @@ def test_scores_equal_a_matrix_product(device, sparse):
 
 
 def test_shuffles_are_uniform_permutations_fixed_by_seed_and_epoch():
-    orders = shuffled_orders(3, seed=1, first_epoch=0, epochs=6000).view(-1, 3)
+    orders = shuffled_orders(np.arange(3), seed=1, first_epoch=0, epochs=6000).view(-1, 3)
     kinds, counts = orders.unique(dim=0, return_counts=True)
     assert kinds.sort().values.tolist() == [[0, 1, 2]] * 6
     assert counts.min() > 900
-    assert torch.equal(shuffled_orders(3, 1, 17, 5), orders[17:22].flatten())
-    assert not torch.equal(shuffled_orders(100, 1, 0), shuffled_orders(100, 2, 0))
+    assert torch.equal(shuffled_orders(np.arange(3), 1, 17, 5), orders[17:22].flatten())
+    assert not torch.equal(*(shuffled_orders(np.arange(100), seed, 0) for seed in (1, 2)))
 
 
 def test_wide_vectors_and_no_writable_cache():

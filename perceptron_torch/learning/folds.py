@@ -38,9 +38,7 @@ class Rows:
         yield self.batch if places is None else self.batch.part(places)
 
     def shuffled(self, places: np.ndarray, epoch: int, epochs: int = 1) -> Tensor:
-        numbers = self.orders.numbers(len(places), epoch, epochs)
-        is_all = len(places) == len(self) and (np.diff(places) == 1).all()
-        return numbers if is_all else torch.from_numpy(places[numbers.numpy()])
+        return self.orders.of(places, epoch, epochs)
 
     def prepared(self, learner: Learner) -> Self:
         """Small or sparse rows are standardised once, and others each time they are read."""
@@ -114,7 +112,8 @@ class Fold:
         if self.is_settled is not None:
             is_due = ~self.is_settled
             is_due[self.epochs % _REVISIT :: _REVISIT] = True
-            places = places[is_due[places]] if is_due[places].any() else places
+            due = places.compress(is_due.take(places))
+            places = due if len(due) else places
         self._visits = self.rows.shuffled(places, self.epochs, epochs)
         return self._visits
 
@@ -144,5 +143,6 @@ class Fold:
         share = min(1.0, _JOINING_SHARE * (held / counts).max())
         chances = (share * counts - 2 * held) / (counts - held).clip(min=1)
         draws = np.random.default_rng(seed % 2**64).random(len(self.places))
-        others = self.places[draws < chances[classes[self.places]]]
+        maybe = np.flatnonzero(draws < chances.max())  # Few, if the rows are many.
+        others = self.places[maybe[draws[maybe] < chances[classes[self.places[maybe]]]]]
         self.places = np.sort(np.concatenate([others, self.held, self.held]))

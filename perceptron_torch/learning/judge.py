@@ -81,7 +81,7 @@ class Judge:
         counts = np.bincount(classes)
         shares = counts / np.bincount(classes[np.concatenate(parts)], None, len(counts)).clip(1)
         for part in parts:
-            part = part[Orders(seed).numbers(len(part), 0).numpy()]  # Any of them are a sample.
+            part = Orders(seed).of(part, 0).numpy()  # Any of them are a sample.
             batch = rows.gathered(torch.from_numpy(part), learner)
             given = 1 if batch.row_weights is None else batch.visited(batch.row_weights)
             batches.append(replace(batch, row_weights=torch.tensor(shares[classes[part]] * given)))

@@ -15,13 +15,16 @@ class Orders:
 
     seed: int | None  # `None` keeps the rows' own order.
 
-    def numbers(self, count: int, epoch: int, epochs: int = 1) -> Tensor:
-        """The row numbers that `epochs` epochs from `epoch` on visit, end to end."""
+    def of(self, rows: np.ndarray, epoch: int, epochs: int = 1) -> Tensor:
+        """These row numbers as `epochs` epochs from `epoch` on visit them, end to end."""
         if self.seed is None:
-            return torch.from_numpy(np.tile(np.arange(count), epochs))
+            return torch.from_numpy(np.tile(rows, epochs))
         from perceptron_torch.kernels.cpu.shuffle import shuffled_orders  # It loads Numba.
 
-        return shuffled_orders(count, self.seed, epoch, epochs)
+        return shuffled_orders(rows, self.seed, epoch, epochs)
+
+    def numbers(self, count: int, epoch: int) -> Tensor:
+        return self.of(np.arange(count), epoch)
 
     def arrange(self, batch: Batch, epoch: int) -> Batch:
         return batch if self.seed is None else batch.part(self.numbers(len(batch), epoch))

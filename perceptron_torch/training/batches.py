@@ -55,9 +55,7 @@ class _RowsOnDisk(Rows):
         order = (starts[:, None] + torch.arange(block)).flatten()
         groups = order[order < count].tensor_split(-(-count * size // _DISK_SHUFFLE_BYTES))
         seeds = (Orders(orders.seed + 1 + number) for number in range(len(groups)))
-        mixed = [
-            group[own.numbers(len(group), epoch)] for group, own in zip(groups, seeds, strict=True)
-        ]
+        mixed = [own.of(group.numpy(), epoch) for group, own in zip(groups, seeds, strict=True)]
         return torch.from_numpy(places)[torch.cat(mixed)]
 
     def prepared(self, learner: Learner) -> "_RowsOnDisk":

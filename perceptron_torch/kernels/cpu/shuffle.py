@@ -14,10 +14,10 @@ from perceptron_torch.kernels.cpu.compiling import compiled, helper
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-def shuffled_orders(rows: int, seed: int, first_epoch: int, epochs: int = 1) -> Tensor:
-    """A permutation of range(rows) for each epoch, end to end."""
-    orders = np.empty((epochs, rows), np.int64)
-    _shuffle(orders, np.uint64(seed % 2**64), first_epoch)
+def shuffled_orders(rows: np.ndarray, seed: int, first_epoch: int, epochs: int = 1) -> Tensor:
+    """A permutation of these row numbers for each epoch, end to end."""
+    orders = np.empty((epochs, len(rows)), np.int64)
+    _shuffle(orders, rows, np.uint64(seed % 2**64), first_epoch)
     return torch.from_numpy(orders.reshape(-1))
 
 
@@ -30,7 +30,7 @@ def _mix(state: Any) -> Any:
 
 
 @compiled
-def _shuffle(orders: Any, seed: Any, first_epoch: int) -> None:
+def _shuffle(orders: Any, rows: Any, seed: Any, first_epoch: int) -> None:
     for epoch in range(len(orders)):
         state = _mix(_mix(seed + _GOLDEN) + np.uint64(first_epoch + epoch))
         for row in range(orders.shape[1]):  # Fisher-Yates, inside out.
@@ -38,4 +38,4 @@ def _shuffle(orders: Any, seed: Any, first_epoch: int) -> None:
             fraction = np.int64(_mix(state) >> np.uint64(12)) * 2.0**-52
             other = np.uint64(np.int64(fraction * (row + 1)))
             orders[epoch, row] = orders[epoch, other]
-            orders[epoch, other] = row
+            orders[epoch, other] = rows[row]
