@@ -17,7 +17,7 @@ from perceptron_torch.learning.rule import RuleMethod
 
 HELD_OUT_ROWS = 1000
 _RARE_ROWS = 50  # Held out of each class that can spare them.
-_FOLDS, _FOLDS_OF_FEW_ROWS = 5, 3  # On few rows, each fold's Python costs more than its training.
+_FOLDS, _TINY_FOLDS, _TINY_CELLS = 5, 3, 100_000  # A tiny fold costs more Python than training.
 _REVISIT = 8  # A settled row is visited in one epoch of so many.
 ROWS_PER_CALL = 1 << 18  # An epoch of tiny data is quicker than a Python call.
 _JOINING_SHARE = 10  # The held-out rows join about this many times as many rows.
@@ -76,7 +76,8 @@ def held_out_parts(rows: Rows, seed: int, most_folds: int) -> list[np.ndarray]:
     strides = np.full(len(counts), count / HELD_OUT_ROWS)
     if members is None:
         strides = strides.clip(max=counts / min(_RARE_ROWS, HELD_OUT_ROWS / len(counts)))
-    folds = _FOLDS if len(rows) >= HELD_OUT_ROWS else _FOLDS_OF_FEW_ROWS
+    is_tiny = len(rows) < min(HELD_OUT_ROWS, _TINY_CELLS / rows.batch.x.shape[1])
+    folds = _TINY_FOLDS if is_tiny else _FOLDS
     strides = np.maximum(folds, strides).astype(int)
     starts, parts = counts.cumsum() - counts, []
     for fold in range(min(most_folds, folds, math.ceil(folds * HELD_OUT_ROWS / count))):
