@@ -249,3 +249,12 @@ def test_a_long_tail_is_not_magnified(seed):
     x = np.c_[counts, 6 * y[:, None] + random.standard_normal((2000, 2))]
     model = PerceptronClassifier().fit(x[:750], y[:750])
     assert log_loss(y[750:], model.predict_proba(x[750:])) < 0.01
+
+
+@pytest.mark.parametrize("features, folds", [(30, 3), (768, 5)])
+def test_only_tiny_data_is_held_out_in_thirds(features, folds):
+    batch = Batch.checked(
+        torch.ones(300, features), torch.arange(300) % 2, features=features, units=1
+    )
+    parts = held_out_parts(Rows(batch, FILE_ORDER), seed=0, most_folds=5)
+    assert len(parts) == folds and sorted(np.concatenate(parts)) == list(range(300))

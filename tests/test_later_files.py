@@ -12,6 +12,8 @@ import pandas as pd
 import pytest
 from trained import fit, predict_text, small_blocks
 
+from perceptron_torch.data.schema import fitting
+
 RANDOM = np.random.default_rng(0)
 PRICES = RANDOM.integers(2, 20, 200) * 500 + 500
 AGES = RANDOM.integers(20, 60, 200)
@@ -279,3 +281,13 @@ def test_a_row_of_totals_is_pointed_out(cli):
         model.predict("plain.csv")
         with pytest.warns(UserWarning, match="last row holds the totals"):
             model.predict("summed.csv")
+
+
+def test_columns_fitted_on_threads_give_the_same_schema_and_the_first_fault(monkeypatch):
+    content = "a,b,c,y\n" + as_csv(*X.T, Y)
+    alone = fit(content)[0].preprocessing.describe()
+    monkeypatch.setattr(fitting, "_ROWS_FOR_THREADS", 1)
+    monkeypatch.setattr(fitting, "available", lambda: 3)
+    assert fit(content)[0].preprocessing.describe() == alone
+    with pytest.raises(ValueError, match="column 'b', data row 121"):
+        fit(content + "1,inf,inf,0\n")

@@ -9,9 +9,11 @@ import pandas as pd
 import pytest
 import torch
 from scipy.special import softmax
+from torch.autograd.functional import hessian, jacobian
 
 from perceptron_torch import Perceptron, load
 from perceptron_torch.functional import class_indices, probabilities
+from perceptron_torch.learning.calibration import _log_loss
 from perceptron_torch.saved.export import export_onnx
 from perceptron_torch.saved.model import Model
 
@@ -89,3 +91,19 @@ def test_exporting_and_opening_the_graph_are_quiet(tmp_path, capfd):
     export_onnx(Model.for_arrays(random_layer(2), [0, 1], 1.0), tmp_path / "model.onnx")
     onnxruntime.InferenceSession(tmp_path / "model.onnx")
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("units, is_joint", [(1, False), (37, False), (37, True)])
+def test_the_compiled_log_loss_and_its_derivatives_are_autograds(units, is_joint):
+    torch.manual_seed(0)
+    scores, prior, weights = 3 * torch.randn(50, units), torch.randn(units), torch.rand(50).double()
+
+    def plain(factors):
+        logits = factors[0] * scores.double() + factors[1] * prior.double()
+        return weights @ (logits.logsumexp(1) if is_joint else logits.exp().log1p().sum(1))
+
+    at = torch.tensor([1.5, 0.3], dtype=torch.float64)
+    curvatures = hessian(plain, at).flatten()[[0, 1, 3]]
+    expected = torch.cat([plain(at)[None], jacobian(plain, at), curvatures]).tolist()
+    arrays = scores.numpy(), weights.numpy(), prior.numpy()
+    assert _log_loss(arrays, is_joint, (0.0, 0.0), 0.0, 1.5, 0.3) == pytest.approx(expected, 2e-3)
