@@ -13,8 +13,9 @@ from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.kernels import noise
 from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Outcome, Rule, Weights
 from perceptron_torch.kernels.cpu import scan, team
-from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS
-from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES, Standardized
+from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS, Standardized
+from perceptron_torch.kernels.cpu.sparse import Csr
+from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES
 from perceptron_torch.kernels.standardizer import Standardizer
 from perceptron_torch.kernels.threads import available, in_threads
 
@@ -139,13 +140,9 @@ def apply(
 
 
 def as_arrays(x: Tensor) -> Any:
-    stored = x.values() if x.is_sparse_csr else x
-    values: Any = (
-        stored.view(_HALF_CARRIERS[x.dtype]) if x.dtype in _HALF_CARRIERS else stored
-    ).numpy()
-    return (
-        (x.crow_indices().numpy(), x.col_indices().numpy(), values) if x.is_sparse_csr else values
-    )
+    if x.is_sparse_csr:
+        return Csr(x.crow_indices().numpy(), x.col_indices().numpy(), x.values().numpy())
+    return (x.view(_HALF_CARRIERS[x.dtype]) if x.dtype in _HALF_CARRIERS else x).numpy()
 
 
 def _standardized(x: Any, standardizer: Standardizer | None, block: int) -> Any:
@@ -176,9 +173,7 @@ def _block_for(x: Tensor, weight: np.ndarray) -> tuple[int, np.ndarray]:
     """
     units = len(weight)
     tiles = 1 if units < 32 else 2 if weight.nbytes < _CACHED_WEIGHT_BYTES else 8
-    block = tiles * TILE_ROWS
-    if x.is_sparse_csr:
-        block = 2 if units == 1 else 1
+    block = 1 if x.is_sparse_csr else tiles * TILE_ROWS
     return block, np.empty((block + TILE_ROWS, units + VECTOR_BYTES // 4), weight.dtype)
 
 

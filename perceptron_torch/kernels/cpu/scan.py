@@ -13,11 +13,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from perceptron_torch.kernels import update
+from perceptron_torch.kernels.cpu.blocks import add_row, prepare, rescore, score_block
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
-from perceptron_torch.kernels.cpu.dense import prefetch
 from perceptron_torch.kernels.cpu.search import add_noise, first_reaching, highest_other
-from perceptron_torch.kernels.cpu.storage import add_row, prepare, rescore, score_block
 from perceptron_torch.kernels.cpu.team import score_together
+from perceptron_torch.kernels.cpu.vectors import prefetch
 from perceptron_torch.kernels.noise import PERIOD
 
 _needs_update = helper(update.needs_update)

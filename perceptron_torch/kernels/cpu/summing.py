@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 from torch import Tensor
 
 from perceptron_torch.inputs import rows
 from perceptron_torch.kernels.cpu import backend
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
-from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, emitter
+from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, emitted, later_place
 from perceptron_torch.kernels.sums import Sums, Window
 from perceptron_torch.kernels.threads import in_threads
 
@@ -45,65 +42,46 @@ def column_sums(x: Tensor, order: Tensor, window: Window) -> Sums:
     return reduce(Sums.plus, in_threads(add_share, len(shares)))
 
 
-def _row_adder(count: int, clips: bool) -> Any:
-    """Adds the rows `x[order[place : place + count]]`."""
-
-    def emit(builder: Any, table: Array, x: Array, order: Array, place: Any, bounds: Array) -> None:
-        vectors = Vectors(builder, table.dtype)
-        sources = [x.row_at(order, builder.add(place, I64(i))) for i in range(count)]
-        lines = [table.address(I64(i)) for i in range(len(Sums._fields))]
-        zero, one = vectors.zero, vectors.splat(vectors.element(1))
-        for offset, mask in vectors.sweep(table.shape[1]):
-            origin, low, high = (
-                vectors.load(bounds, bounds.address(I64(i)), offset, mask) for i in range(3)
+@emitted()
+def _add_rows(
+    builder: Any, table: Array, x: Array, order: Array, place: Any, bounds: Array, clips: Any
+) -> None:
+    """Adds the rows `x[order[place : place + _ROWS_AT_ONCE]]`."""
+    vectors, numbers = Vectors(builder, table.dtype), range(_ROWS_AT_ONCE)
+    sources = [x.row_at(order, later_place(builder, order, place, i)) for i in numbers]
+    remaining = builder.sub(order.shape[0], place)
+    lines = [table.address(I64(i)) for i in range(len(Sums._fields))]
+    zero, one = vectors.zero, vectors.splat(vectors.element(1))
+    for offset, mask in vectors.sweep(table.shape[1]):
+        origin, low, high = (
+            vectors.load(bounds, bounds.address(I64(i)), offset, mask) for i in range(3)
+        )
+        sums = Sums(*(vectors.load(table, line, offset, mask) for line in lines))
+        for number, source in enumerate(sources):
+            given = vectors.load(x, source, offset, mask)
+            cell = vectors.smaller(vectors.larger(given, low), high)
+            away = builder.fsub(cell, origin)
+            filled = builder.select(builder.fcmp_unordered("!=", cell, zero), one, zero)
+            added = Sums(
+                builder.fadd(sums.cells, one),
+                builder.fadd(sums.filled, filled),
+                builder.fadd(sums.offsets, away),
+                vectors.multiply_add(away, vectors.multiply_add(given, zero, away), sums.squares),
+                vectors.smaller(sums.lowest, cell),
+                vectors.larger(sums.highest, cell),
             )
-            sums = Sums(*(vectors.load(table, line, offset, mask) for line in lines))
-            for source in sources:
-                given = vectors.load(x, source, offset, mask)
-                cell = vectors.smaller(vectors.larger(given, low), high)
-                away = builder.fsub(cell, origin)
-                filled = builder.select(builder.fcmp_unordered("!=", cell, zero), one, zero)
-                added = Sums(
-                    builder.fadd(sums.cells, one),
-                    builder.fadd(sums.filled, filled),
-                    builder.fadd(sums.offsets, away),
-                    vectors.multiply_add(
-                        away, vectors.multiply_add(given, zero, away), sums.squares
-                    ),
-                    vectors.smaller(sums.lowest, cell),
-                    vectors.larger(sums.highest, cell),
-                )
-                counts = cgutils.true_bit if clips else builder.fcmp_unordered("==", cell, given)
-                sums = Sums(
-                    *(builder.select(counts, *pair) for pair in zip(added, sums, strict=True))
-                )
-            for line, value in zip(lines, sums, strict=True):
-                vectors.store(value, line, offset, mask)
-
-    @intrinsic
-    def add_rows(_, table, x, order, place, bounds):  # type: ignore[no-untyped-def]
-        return emitter(types.none(table, x, order, types.int64, bounds), emit)
-
-    return add_rows
-
-
-_clip_several, _clip_one = _row_adder(_ROWS_AT_ONCE, clips=True), _row_adder(1, clips=True)
-_filter_several, _filter_one = _row_adder(_ROWS_AT_ONCE, clips=False), _row_adder(1, clips=False)
+            counts = builder.or_(builder.fcmp_unordered("==", cell, given), vectors.splat(clips))
+            exists = builder.icmp_signed("<", I64(number), remaining)
+            counts = builder.and_(counts, vectors.splat(exists))
+            sums = Sums(*(builder.select(counts, *pair) for pair in zip(added, sums, strict=True)))
+        for line, value in zip(lines, sums, strict=True):
+            vectors.store(value, line, offset, mask)
 
 
 @compiled
 def _add_dense(table: Any, x: Any, order: Any, bounds: Any, clips: bool) -> None:
-    whole = len(order) - len(order) % _ROWS_AT_ONCE
-    for place in range(0, whole, _ROWS_AT_ONCE):
-        if clips:
-            _clip_several(table, x, order, place, bounds)
-        else:
-            _filter_several(table, x, order, place, bounds)
-    for place in range(whole, len(order)):
-        if clips:
-            _clip_one(table, x, order, place, bounds)
-        else:
-            _filter_one(table, x, order, place, bounds)
+    for place in range(0, len(order), _ROWS_AT_ONCE):
+        _add_rows(table, x, order, place, bounds, clips)
 
 
 @helper

@@ -10,12 +10,11 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.extending import intrinsic
 
+from perceptron_torch.kernels.cpu.blocks import prepare, score_block
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
 from perceptron_torch.kernels.cpu.dense import TILE_UNITS
-from perceptron_torch.kernels.cpu.storage import prepare, score_block
-from perceptron_torch.kernels.cpu.vectors import Array, emitter
+from perceptron_torch.kernels.cpu.vectors import Array, emitted
 
 _ANNOUNCED, _CLAIMED, _DONE = 0, 16, 32  # Far enough apart to lie in different cache lines.
 _DISMISSED = -1
@@ -30,23 +29,16 @@ def dismiss(board: np.ndarray) -> None:
     board[0, _ANNOUNCED] = _DISMISSED
 
 
-@intrinsic
-def _read(_: Any, board: Any, share: Any, slot: Any) -> Any:
-    def emit(builder: Any, board: Array, share: Any, slot: Any) -> Any:
-        return builder.load_atomic(board.address(share, slot), "acquire", 8)
-
-    return emitter(types.int64(board, types.int64, types.int64), emit)
+@emitted(types.int64)
+def _read(builder: Any, board: Array, share: Any, slot: Any) -> Any:
+    return builder.load_atomic(board.address(share, slot), "acquire", 8)
 
 
-@intrinsic
-def _raise_to(_: Any, board: Any, share: Any, slot: Any, value: Any) -> Any:
+@emitted(types.boolean)
+def _raise_to(builder: Any, board: Array, share: Any, slot: Any, value: Any) -> Any:
     """Raise a counter to `value`; true if this thread was the one to do it."""
-
-    def emit(builder: Any, board: Array, share: Any, slot: Any, value: Any) -> Any:
-        old = builder.atomic_rmw("max", board.address(share, slot), value, "acq_rel")
-        return builder.icmp_signed("<", old, value)
-
-    return emitter(types.boolean(board, types.int64, types.int64, types.int64), emit)
+    old = builder.atomic_rmw("max", board.address(share, slot), value, "acq_rel")
+    return builder.icmp_signed("<", old, value)
 
 
 @helper

@@ -1,12 +1,13 @@
 """A small vocabulary of vector instructions, for writing Numba intrinsics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 from llvmlite import ir
 from numba import config, types
 from numba.core import cgutils, codegen
+from numba.extending import intrinsic
 
 _FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 VECTOR_BYTES = 64 if "+avx512f" in _FEATURES else 32
@@ -17,29 +18,12 @@ CONVERTS_FLOAT16 = "+f16c" in _FEATURES or "+neon" in _FEATURES
 FLOAT16, BFLOAT16 = types.uint16, types.int16
 
 I32, I64 = ir.IntType(32), ir.IntType(64)
-_ARRAYS = types.Array, types.BaseNamedTuple
-
-
-class Standardized(NamedTuple):
-    """Dense rows that are standardised into a small ring of rows, and read from there."""
-
-    stored: Any
-    ring: Any  # The row at `place` is in line `place` modulo the length, which is a power of two.
-    center: Any
-    scale: Any
-    limit: Any
 
 
 class Array:
-    """A Numba array, or a `Standardized` one, inside an intrinsic."""
+    """A Numba array inside an intrinsic."""
 
     def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        self.stored: Array = self
-        if isinstance(kind, types.BaseNamedTuple):  # It stands for the ring.
-            stored, value, center, scale, self.limit = cgutils.unpack_tuple(builder, value)
-            self.stored = Array(context, builder, kind[0], stored)
-            self.center, self.scale = (Array(context, builder, kind[2], v) for v in (center, scale))
-            kind = kind[1]
         self.builder, self.dtype = builder, kind.dtype
         self.element = context.get_data_type(kind.dtype)
         struct = context.make_array(kind)(context, builder, value)
@@ -54,11 +38,13 @@ class Array:
             offset = self.builder.add(offset, self.builder.mul(place, stride))
         return cgutils.pointer_add(self.builder, self.data, offset)
 
+    def index_at(self, place: Any) -> Any:
+        """The whole number at `place`, as int64."""
+        return self.builder.sext(self.builder.load(self.address(place)), I64)
+
     def row_at(self, order: "Array", place: Any) -> Any:
         """A pointer to the row that is visited at `place`."""
-        if self.stored is not self:
-            return self.address(self.builder.and_(place, self.builder.sub(self.shape[0], I64(1))))
-        return self.address(self.builder.sext(self.builder.load(order.address(place)), I64))
+        return self.address(order.index_at(place))
 
 
 class Vectors:
@@ -174,8 +160,10 @@ def loop(builder: Any, start: Any, stop: Any, stride: int = 1) -> Iterator[Any]:
     builder.position_at_end(end)
 
 
-def at_most(builder: Any, value: Any, limit: Any) -> Any:
-    return builder.select(builder.icmp_signed("<", value, limit), value, limit)
+def later_place(builder: Any, order: Array, place: Any, distance: int) -> Any:
+    """`place + distance`, or the last place in `order` if that is past its end."""
+    later, last = builder.add(place, I64(distance)), builder.sub(order.shape[0], I64(1))
+    return builder.select(builder.icmp_signed("<", later, last), later, last)
 
 
 def emit_prefetch(builder: Any, pointer: Any) -> None:
@@ -189,19 +177,33 @@ def call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def emitter(signature: Any, emit: Any) -> tuple[Any, Any]:
-    """What an intrinsic returns: `emit(builder, *arguments)` gets its arrays as `Array`."""
+def emitted(result: Any = types.none) -> Callable[[Callable[..., Any]], Any]:
+    """Turns `emit(builder, *arguments)` into an intrinsic that takes those arguments.
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        def wrapped(kind: Any, value: Any) -> Any:
-            if isinstance(kind, _ARRAYS):
-                return Array(context, builder, kind, value)
-            if isinstance(kind, types.BaseTuple) and isinstance(kind[0], types.Array):
-                return list(map(wrapped, kind, cgutils.unpack_tuple(builder, value)))
-            return value
+    Arrays arrive as `Array`, also in tuples. A `result` of `None` is the first array's dtype.
+    """
 
-        arguments = list(map(wrapped, signature.args, values))
-        result = emit(builder, *arguments)
-        return context.get_dummy_value() if result is None else result
+    def as_intrinsic(emit: Callable[..., Any]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+            def wrapped(kind: Any, value: Any) -> Any:
+                if isinstance(kind, types.Array):
+                    return Array(context, builder, kind, value)
+                if not isinstance(kind, types.BaseTuple):
+                    return value
+                parts = list(map(wrapped, kind, cgutils.unpack_tuple(builder, value)))
+                return kind.instance_class(*parts) if hasattr(kind, "fields") else parts
 
-    return signature, generate
+            return emit(builder, *wrapped(signature.args[0], values[0]))
+
+        def typed(_: Any, *kinds: Any) -> Any:
+            return (result or kinds[0].dtype)(types.StarArgTuple.from_types(kinds)), generate
+
+        return intrinsic(typed)
+
+    return as_intrinsic
+
+
+@emitted()
+def prefetch(builder: Any, array: Array, index: Any) -> None:
+    """Request `array[index]`. An index out of range is harmless."""
+    emit_prefetch(builder, array.address(index))
