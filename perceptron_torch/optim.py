@@ -11,8 +11,9 @@ from torch.optim import Optimizer
 from perceptron_torch import kernels
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels import Rule, Weights, backends, mixing
+from perceptron_torch.kernels import Rule, Weights, mixing
 from perceptron_torch.learning.rule import MARGIN
+from perceptron_torch.learning.settings import RuleSettings, check
 
 
 class PerceptronRule(Optimizer):
@@ -78,7 +79,7 @@ class PerceptronRule(Optimizer):
                 "PerceptronRule needs one layer's weight (units, features) and optional bias "
                 f"(units,), got shapes {shapes}; hidden layers need gradient training"
             )
-        backends.require_known(param_group["backend"])
+        check(RuleSettings(backend=param_group["backend"]))
         mixing.require_interval(param_group["mix_every"])
         self._rule(automatic_margin=0.0)
 

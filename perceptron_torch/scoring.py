@@ -8,7 +8,7 @@ from torch.func import functional_call
 
 from perceptron_torch import kernels
 from perceptron_torch.inputs import rows
-from perceptron_torch.kernels.fixed_point.precision import full_precision
+from perceptron_torch.kernels.precision import full_precision
 from perceptron_torch.layers import Layer
 
 _SLAB_BYTES = 4 << 20

@@ -90,7 +90,7 @@ def test_a_step_on_rows_of_the_device_moves_only_single_numbers():
     layer, rule = problem.learner(DEVICE)
     with recorded() as recording:
         rule.step(inputs=x, targets=y, sample_weight=row_weights, order=order)
-        predicted = kernels.classify(x, *rule.averaged_parameters())
+        predicted = kernels.scores(x, *rule.averaged_parameters(), classify=True)
         assert predicted.device == layer.predict(x).device == DEVICE
     assert set(recording.to_host + recording.to_device) == {1}
 
@@ -117,7 +117,7 @@ def test_the_torch_back_end_uses_only_repeatable_operations_that_mps_has():
     with recorded() as recording:
         for units, mode in MODES:
             Problem(20, 7, units, mode, weighted=True).train(DEVICE)
-        kernels.classify(torch.ones(2, 3), torch.ones(4, 3, device=DEVICE))
+        kernels.scores(torch.ones(2, 3), torch.ones(4, 3, device=DEVICE), classify=True)
     used = {operation.name().removeprefix("aten::") for operation in recording.operations}
     assert "_embedding_bag_forward_only" in used
     assert not [name for name in used if name.startswith(("index_add", "scatter", "cumsum"))]

@@ -16,11 +16,12 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from perceptron_torch import kernels
+from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Standardizer, Weights
 from perceptron_torch.kernels.fixed_point import backend, steps
-from perceptron_torch.kernels.fixed_point.precision import full_precision
+from perceptron_torch.kernels.precision import full_precision
 
 problems = st.builds(
     Problem,
@@ -106,10 +107,14 @@ def test_more_rows_than_the_longest_block(device, units, mode):
 def test_scores_and_classes(device, prepare, units):
     x, weight = Problem(301, 19).data()[0], torch.randint(-5, 6, (units, 19)).float()
     bias = torch.arange(float(units))
-    given = prepare(x).to(device), weight.to(device), bias.to(device), "torch"
-    with mock.patch.object(backend, "MATRIX_BYTES", 2048):
-        assert_same_bits(kernels.scores(*given).cpu(), x @ weight.T + bias)
-        assert_same_bits(kernels.classify(*given).cpu(), kernels.classify(x, weight, bias))
+    given, expected = (
+        (prepare(x).to(device), weight.to(device), bias.to(device)),
+        x @ weight.T + bias,
+    )
+    slabs = rows.slabs
+    with mock.patch.object(rows, "slabs", lambda count, *_: slabs(count, 1, 13)):
+        assert_same_bits(kernels.scores(*given).cpu(), expected)
+        assert_same_bits(kernels.scores(*given, classify=True).cpu(), class_indices(expected))
 
 
 def test_real_rows_reach_the_accuracy_of_the_cpu_kernel():
@@ -119,7 +124,7 @@ def test_real_rows_reach_the_accuracy_of_the_cpu_kernel():
 
     def accuracy(name):
         _, _, *tensors = train(z[:1000], y[:1000], 10, rule, name, epochs=3)
-        predicted = kernels.classify(z[1000:], *Weights(*tensors, seen=3000).averaged(), name)
+        predicted = kernels.scores(z[1000:], *Weights(*tensors, seen=3000).averaged()).argmax(1)
         return float((predicted == y[1000:]).float().mean())
 
     assert accuracy("auto") > 0.9

@@ -12,7 +12,7 @@ import torch
 from problems import Problem
 
 from perceptron_torch.inputs import rows
-from perceptron_torch.kernels import backends, fixed_point
+from perceptron_torch.kernels import dispatch
 from perceptron_torch.kernels.triton import requirements
 
 CUDA = torch.device("cuda", 0)
@@ -45,16 +45,14 @@ def machine(monkeypatch, tmp_path):
 
 def test_triton_is_never_chosen_unasked(machine):
     assert requirements.obstacle(CUDA) is None
-    chosen, device = backends.choose("auto", DENSE, machine)
-    assert (chosen.__package__, device) == (fixed_point.__name__, CUDA)
+    assert dispatch.choose("auto", DENSE, machine) == "fixed_point.backend"
 
 
 def test_sparse_rows_go_to_the_cpu_kernel_unless_a_back_end_is_named(machine):
-    chosen, device = backends.choose("auto", SPARSE, machine)
-    assert backends.is_cpu_kernel(chosen) and device.type == "cpu"
-    assert backends.choose("torch", SPARSE, machine)[1] == CUDA
+    assert dispatch.choose("auto", SPARSE, machine) == dispatch.CPU_KERNEL
+    assert dispatch.choose("torch", SPARSE, machine) == "fixed_point.backend"
     with pytest.raises(ValueError, match="backend='triton' takes only dense rows"):
-        backends.choose("triton", SPARSE, machine)
+        dispatch.choose("triton", SPARSE, machine)
 
 
 @pytest.mark.parametrize(
@@ -69,7 +67,7 @@ def test_sparse_rows_go_to_the_cpu_kernel_unless_a_back_end_is_named(machine):
 def test_what_is_missing_is_named(machine, monkeypatch, owner, name, answer, message):
     monkeypatch.setattr(owner, name, lambda _: answer)
     with pytest.raises(ValueError, match=f"backend='triton' needs .*{message}.*backend='auto'"):
-        backends.choose("triton", DENSE, machine)
+        dispatch.choose("triton", DENSE, machine)
 
 
 def test_triton_refuses_weights_on_the_cpu():

@@ -29,10 +29,10 @@ def check(problem, **options):
 
 
 def interpret():
-    check(Problem(backend.BLOCK + 1, 3, 1, "ovr"))
+    check(Problem(backend.LONGEST_BLOCK + 1, 3, 1, "ovr"))
 
-    # Small blocks, two Gram matrices at once, and a search for the rival in several tiles.
-    with mock.patch.multiple(backend, BLOCK=32, WORKSPACE_BYTES=8192, MAX_SEARCH_TILE=8):
+    # Small blocks, one or two of them in a slab, and a search for the rival in several tiles.
+    with mock.patch.multiple(backend, LONGEST_BLOCK=32, SLAB_BYTES=2048, MAX_SEARCH_TILE=8):
         sizes = itertools.cycle([(31, 1), (32, 33), (33, 65), (65, 7), (97, 32)])
         for (units, mode), margin, extras in itertools.product(
             MODES, [None, 0, 2.5], [True, False]
@@ -88,9 +88,9 @@ def compile_launches():
     typical = Problem(40, 768, 1000, "joint", 1.0, weighted=True, row_dtype=torch.bfloat16)
     ptx = compiled(typical, 90)
     ptx |= compiled(Problem(1, 1, 1, "ovr", average=False, bias=False), 80)
-    assert set(ptx) == {"score_rows", "gram_rows", "apply_steps", "scan_joint", "scan_independent"}
+    assert set(ptx) == {"scan_joint", "scan_independent"}
 
-    # With over 49,152 classes a block has fewer rows than the scan has threads.
+    # With so many classes a block has fewer rows than the scan has threads.
     many_classes = Problem(4, 3, 50_000, row_dtype=torch.float64, dtype=torch.float64)
     scan = compiled(many_classes, 80)["scan_joint"]
     first_store = scan.index("st.global")

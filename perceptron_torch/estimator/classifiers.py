@@ -65,7 +65,7 @@ class _Linear(Classifier):
         return kernels.scores(x, *self._scoring_parameters(x))  # type: ignore[arg-type]
 
     def _class_indices(self, x: Tensor) -> Tensor:
-        return kernels.classify(x, *self._scoring_parameters(x))  # type: ignore[arg-type]
+        return kernels.scores(x, *self._scoring_parameters(x), classify=True)  # type: ignore
 
 
 class _ByGradient(Classifier, SGDSettings):

@@ -87,13 +87,17 @@ class Batch:
     def __len__(self) -> int:
         return self.x.shape[0] if self.order is None else self.order.shape[0]
 
+    def row_numbers(self, places: slice | Tensor) -> Tensor:
+        """Of the visits at these places."""
+        if self.order is not None:
+            return rows.take(self.order, places)
+        if isinstance(places, slice):
+            return rows.numbered(*places.indices(len(self))[:2], self.x.device)
+        return places
+
     def part(self, places: slice | Tensor) -> Self:
         """The visits at these places. No row is copied."""
-        if self.order is not None:
-            places = rows.take(self.order, places)
-        elif isinstance(places, slice):
-            places = rows.numbered(*places.indices(len(self))[:2], self.x.device)
-        return replace(self, order=places)
+        return replace(self, order=self.row_numbers(places))
 
     def gathered(self, places: slice | Tensor = slice(None)) -> Self:
         """The visits at these places, as rows of their own in visiting order."""
@@ -101,6 +105,12 @@ class Batch:
         row_weights = None if self.row_weights is None else rows.take(self.row_weights, index)
         x, targets = rows.take(self.x, index), rows.take(self.targets, index)
         return type(self)(x, targets, self.kind, row_weights, None, self.is_standardized)
+
+    def dense(self, places: slice | Tensor, like: Tensor) -> Self:
+        """`gathered`, as dense rows with the dtype and device of `like`."""
+        some = self.gathered(places)
+        # Sparse rows are made dense where they lie, since not every device has sparse tensors.
+        return replace(some, x=some.x.to_dense().to(like.dtype)).to(like.device)
 
     def visited(self, values: Tensor | None) -> Any:
         """A value for each row, as a NumPy array with a value for each visit."""

@@ -162,6 +162,8 @@ def split(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
 
 
 def _rows_between(x: Tensor, start: int, stop: int, starts: Any) -> Tensor:
+    if stop - start == x.shape[0]:
+        return x
     entries = slice(int(starts[start]), int(starts[stop]))
     own_starts = x.crow_indices()[start : stop + 1] - entries.start
     return csr(

@@ -1,10 +1,16 @@
-"""What every back end is given, and what it must do with it."""
+"""What every back end is given, and what it must do with it.
+
+A back end is a module with a function `run(batch, weights, rule) -> Outcome`. It runs the rule over
+the rows `batch.order`, which is given and may repeat rows. It changes `weights` in place, except
+for `seen`, which is the first visit's number. Row weights are in the weights' dtype, and a row of
+weight 0 calls for no update.
+"""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple, Protocol, Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -112,23 +118,13 @@ class Weights:
         return slice(None)
 
 
-class Backend(Protocol):
-    """A module that runs the rule."""
+def needs_update(lead: float, margin: float, loses_tie: int, has_margin: int) -> int:
+    """Whether the right answer is not far enough ahead. Numba and Triton both compile this.
 
-    STANDARDIZES: bool
-    """Whether `run` applies `rule.standardizer` to dense rows. Others reach it standardised."""
-
-    def reads_in_place(self, x: Tensor, weight: Tensor) -> bool:
-        """Whether it takes these rows as they are. Others reach it converted, a slab at a time."""
-
-    def run(self, batch: Batch, weights: Weights, rule: Rule) -> Outcome:
-        """Run the rule over the rows `batch.order`, which is given and may repeat rows.
-
-        Changes `weights` in place, except for `seen`, which is the first visit's number. Row
-        weights are in the weights' dtype, and a row of weight 0 calls for no update.
-        """
-
-    def apply(
-        self, x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
-    ) -> tuple[Tensor, Tensor | bool]:
-        """The scores of rows `x[order]` or their class indices, and whether all were finite."""
+    Args:
+        lead: y·f for a unit on its own, f_true - f_best_wrong for the joint rule.
+        margin: 0 where the rule has none.
+        loses_tie: whether a lead of 0 gives the wrong prediction.
+        has_margin: with a margin, a lead equal to it always updates.
+    """
+    return (lead < margin) | ((lead == margin) & (loses_tie | has_margin))

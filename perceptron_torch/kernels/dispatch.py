@@ -6,19 +6,35 @@ the kernel is about to need.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels import backends
-from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Backend, Outcome, Rule, Weights
+from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Outcome, Rule, Weights
+from perceptron_torch.kernels.precision import full_precision
+from perceptron_torch.kernels.triton import requirements
 
+CPU_KERNEL, _CPU = "cpu.backend", torch.device("cpu")
+_MODULES = {"torch": "fixed_point.backend", "triton": "triton.backend", "reference": "reference"}
 # Compiled code cannot be interrupted, so each call is kept to about a second's work.
 _PRODUCTS_PER_CALL = 1 << 34
 _ROWS_PER_CALL = 1 << 22
+
+
+def choose(backend: str, x: Tensor, weight: Tensor) -> str:
+    """The module that runs the rule for these rows and weights."""
+    if backend == "auto":  # Only the CPU kernel skips the zeros of sparse rows.
+        return CPU_KERNEL if weight.is_cpu or x.is_sparse_csr else _MODULES["torch"]
+    if backend == "triton":
+        requirements.require_usable(x, weight.device)
+    return _MODULES[backend]
 
 
 def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Outcome:
@@ -33,15 +49,16 @@ def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Ou
         )
     if len(batch) == 0:
         return Outcome(torch.zeros(0, dtype=torch.bool), torch.zeros(0), True)
-    module, device = backends.choose(backend, batch.x, weights.weight)
+    module = choose(backend, batch.x, weights.weight)
+    device = _CPU if module == CPU_KERNEL else weights.weight.device
     in_place = device == weights.weight.device and _is_laid_out(weights, batch.x)
     working = weights if in_place else weights.map(lambda t: t.to(device).contiguous())
     if rule.standardizer is not None and not in_place:
         rule = replace(rule, standardizer=rule.standardizer.to(device))
 
     outcomes = []
-    for piece, piece_rule in _pieces(batch, rule, working.weight, module):
-        outcomes.append(module.run(piece, working, piece_rule))
+    for piece, piece_rule in _pieces(batch, rule, working.weight, module == CPU_KERNEL):
+        outcomes.append(_load(module).run(piece, working, piece_rule))
         working.seen += len(piece)
     updated, leads, verdicts = zip(*outcomes, strict=True)
 
@@ -56,89 +73,92 @@ def run(batch: Batch, weights: Weights, rule: Rule, backend: str = "auto") -> Ou
         )
     if not in_place:
         weights.copy_(working)
-    return (
-        outcomes[0] if len(outcomes) == 1 else Outcome(torch.cat(updated), torch.cat(leads), True)
-    )
+    return Outcome(_joined(updated), _joined(leads), True)
 
 
-def scores(x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto") -> Tensor:
-    """x @ weight.T + bias as the rule computes it: no copy of `x`, no TF32 and no autocast."""
-    return _apply(x, weight, bias, backend, classify=False)
+def scores(x: Tensor, weight: Tensor, bias: Tensor | None = None, classify: bool = False) -> Tensor:
+    """x @ weight.T + bias as the rule computes it: no copy of `x`, no TF32 and no autocast.
 
-
-def classify(
-    x: Tensor, weight: Tensor, bias: Tensor | None = None, backend: str = "auto"
-) -> Tensor:
-    """Each row's class index (0 or 1 for one unit), without holding all the scores."""
-    return _apply(x, weight, bias, backend, classify=True)
-
-
-def _apply(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str, classify: bool) -> Tensor:
-    module, device = backends.choose(backend, x, weight)
+    With `classify`, each row's class index (0 or 1 for one unit), without holding all the scores.
+    """
+    is_kernel = choose("auto", x, weight) == CPU_KERNEL
+    device = _CPU if is_kernel else weight.device
     weight = weight.to(device)
     weight = weight if x.is_sparse_csr and weight.T.is_contiguous() else weight.contiguous()
     bias = None if bias is None else bias.to(device).contiguous()
-    in_place, outcomes = module.reads_in_place(x, weight), []
-    for part in _parts(x.shape[0], x, weight, module, in_place):
-        piece = x if in_place else _readable(rows.take(x, part), weight, module)
-        first = part.start if in_place else 0
-        order = rows.numbered(first, first + part.stop - part.start, device)
-        outcomes.append(module.apply(piece, order, weight, bias, classify))
+    in_place = is_kernel and _reads_in_place(x, weight, is_kernel)
+    apply, outcomes = _load(CPU_KERNEL).apply if is_kernel else _apply_by_torch, []
+    for part in _parts(x.shape[0], x, weight, in_place):
+        piece = rows.take(x, part)
+        piece = piece if in_place else _readable(piece, weight, is_kernel)
+        outcomes.append(apply(piece, weight, bias, classify))
     results, verdicts = zip(*outcomes, strict=True)
     if not all(verdicts):
         rows.require_finite(x)
         raise ValueError(f"the scores overflowed {weight.dtype}: scale the features down")
-    return results[0] if len(results) == 1 else torch.cat(results)
+    return _joined(results)
+
+
+def _apply_by_torch(x: Tensor, weight: Tensor, bias: Tensor | None, classify: bool) -> Any:
+    with full_precision(weight.device):
+        sums = torch.nn.functional.linear(x.to(weight.dtype), weight, bias)
+    return class_indices(sums) if classify else sums, sums.isfinite().all()
+
+
+@cache
+def _load(module: str) -> Any:
+    return import_module(f"{__package__}.{module}")
+
+
+def _joined(parts: tuple[Tensor, ...]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 def _pieces(
-    batch: Batch, rule: Rule, weight: Tensor, module: Backend
+    batch: Batch, rule: Rule, weight: Tensor, is_kernel: bool
 ) -> Iterator[tuple[Batch, Rule]]:
-    """The work in pieces that `module` can read, copying a slab at a time where it must."""
-    x, device, standardizer = batch.x, weight.device, rule.standardizer
-    if module.STANDARDIZES and not x.is_sparse_csr:
-        standardizer = None
-    in_place = standardizer is None and module.reads_in_place(x, weight)
+    """The work in pieces that the back end can read, copying a slab at a time where it must."""
+    x, device = batch.x, weight.device
+    # Only the CPU kernel standardises as it reads, and only dense rows.
+    standardizer = None if is_kernel and not x.is_sparse_csr else rule.standardizer
+    in_place = standardizer is None and _reads_in_place(x, weight, is_kernel)
     if batch.row_weights is not None and batch.row_weights.dtype != weight.dtype:
         batch = replace(batch, row_weights=batch.row_weights.to(weight.dtype))
-
-    for part in _parts(len(batch), x, weight, module, in_place):
+    for part in _parts(len(batch), x, weight, in_place):
         if in_place:
-            order = rows.send(_order_of(batch, part), device).contiguous()
+            order = rows.send(batch.row_numbers(part), device).contiguous()
             yield Batch(x, batch.targets, batch.kind, batch.row_weights, order), rule
             continue
         piece = batch.gathered(part)
         if standardizer is None:
-            staged = _readable(piece.x, weight, module)
+            staged = _readable(piece.x, weight, is_kernel)
         else:
             staged, rule = standardizer.apply(piece.x), replace(rule, standardizer=None)
-        yield replace(piece, x=staged, order=rows.numbered(0, len(piece), device)).to(device), rule
+        yield replace(piece, x=staged).to(device).part(slice(None)), rule
 
 
-def _order_of(batch: Batch, part: slice) -> Tensor:
-    if batch.order is None:
-        return rows.numbered(part.start, part.stop, batch.x.device)
-    return batch.order if part.stop - part.start == len(batch) else batch.order[part]
-
-
-def _parts(
-    count: int, x: Tensor, weight: Tensor, module: Backend, in_place: bool
-) -> Iterator[slice]:
+def _parts(count: int, x: Tensor, weight: Tensor, in_place: bool) -> Iterator[slice]:
     if in_place:
         work = rows.row_bytes(x) // 4 * weight.shape[0] if weight.is_cpu else 1
-        return rows.slabs(
-            count, max(work, _PRODUCTS_PER_CALL // _ROWS_PER_CALL), _PRODUCTS_PER_CALL
-        )
+        work = max(work, _PRODUCTS_PER_CALL // _ROWS_PER_CALL)
+        return rows.slabs(count, work, _PRODUCTS_PER_CALL)
     size = 16 + rows.row_bytes(x)
-    budget = rows.cached_budget(size) if backends.is_cpu_kernel(module) else rows.SLAB_BYTES
-    return rows.slabs(count, size, budget)
+    if weight.is_cpu:
+        return rows.slabs(count, size, rows.cached_budget(size))
+    return rows.slabs(count, max(size, weight.shape[0] * weight.element_size()))
 
 
-def _readable(x: Tensor, weight: Tensor, module: Backend) -> Tensor:
+def _reads_in_place(x: Tensor, weight: Tensor, is_kernel: bool) -> bool:
+    if is_kernel:
+        return _load(CPU_KERNEL).reads_in_place(x, weight)
+    return x.is_sparse_csr or x.device == weight.device  # The others convert each block.
+
+
+def _readable(x: Tensor, weight: Tensor, is_kernel: bool) -> Tensor:
     if x.dtype == torch.float64:
         x = x.to(weight.dtype)  # Narrowed first and widened last, so that fewer bytes travel.
     x = rows.send(x, weight.device)
-    if module.reads_in_place(x, weight):
+    if _reads_in_place(x, weight, is_kernel):
         return x
     x = x.to(weight.dtype)
     return x if x.is_sparse_csr else x.clone(memory_format=torch.contiguous_format)

@@ -6,8 +6,6 @@ from torch import Tensor
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels.contract import Outcome, Rule, Weights
 
-STANDARDIZES = False
-
 
 def independent_errors(scores: Tensor, signs: Tensor, margin: float | None) -> Tensor:
     """y - ŷ for each unit: 0 where it is right, ±2 where it is wrong."""
@@ -37,10 +35,6 @@ def lead_of(scores: Tensor, signs: Tensor, is_joint: bool) -> Tensor:
     return (scores * is_true).sum(dim=-1) - scores.masked_fill(is_true, -torch.inf).amax(dim=-1)
 
 
-def reads_in_place(x: Tensor, weight: Tensor) -> bool:
-    return x.device == weight.device
-
-
 def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     weight, bias = weights.weight, weights.bias
     is_joint = rule.is_joint_for(batch)
@@ -50,8 +44,8 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     finite = torch.ones((), dtype=torch.bool, device=weight.device)
 
     for place in range(len(batch)):
-        row = batch.gathered(slice(place, place + 1))
-        x, signs = row.x.to_dense()[0].to(weight.dtype), row.signs(len(weight))[0]
+        row = batch.dense(slice(place, place + 1), weight)
+        x, signs = row.x[0], row.signs(len(weight))[0]
 
         # Not a matrix product, which TF32 or autocast would round.
         scores = (weight * x).sum(dim=1)

@@ -42,7 +42,7 @@ def in_threads(work: Callable[[int], T], count: int) -> list[T]:
     """[work(0), work(1), ...], with work(0) on the calling thread."""
     if count == 1:
         return [work(0)]
-    others = [_pool().submit(work, index) for index in range(1, count)]
+    others = [_pool(os.getpid()).submit(work, index) for index in range(1, count)]
     try:
         first = work(0)
     finally:
@@ -52,18 +52,16 @@ def in_threads(work: Callable[[int], T], count: int) -> list[T]:
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:
     """The same items, each made on another thread while the caller works on the one before."""
-    coming = _pool().submit(next, items, None)
+    coming = _pool(os.getpid()).submit(next, items, None)
     while (item := coming.result()) is not None:
-        coming = _pool().submit(next, items, None)
+        coming = _pool(os.getpid()).submit(next, items, None)
         yield item
 
 
-def _pool() -> ThreadPoolExecutor:
-    """Numba's own `parallel=True` would reset torch's thread count and break forked workers."""
-    return _pool_of(os.getpid())
-
-
 @cache
-def _pool_of(process: int) -> ThreadPoolExecutor:
-    """One for each process, since threads do not survive a fork."""
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork.
+
+    Numba's own `parallel=True` would reset torch's thread count and break forked workers.
+    """
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="perceptron")

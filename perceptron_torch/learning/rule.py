@@ -142,8 +142,7 @@ class RuleMethod:
             weights.seen = remembered
 
     def scores(self, z: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        backend = "auto" if self.settings.backend == "reference" else self.settings.backend
-        return kernels.scores(z, parameters[0], parameters[1] if parameters[1:] else None, backend)
+        return kernels.scores(z, parameters[0], parameters[1] if parameters[1:] else None)
 
     def threads(self) -> AbstractContextManager[None]:
         """Beside the CPU kernel, torch has only small jobs."""

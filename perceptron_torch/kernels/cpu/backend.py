@@ -19,8 +19,6 @@ from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES
 from perceptron_torch.kernels.standardizer import Standardizer
 from perceptron_torch.kernels.threads import available, in_threads
 
-STANDARDIZES = True
-
 # In multiply-adds: what a thread must be given before waking it pays, for a call and a block.
 MIN_WORK_PER_THREAD = 10_000_000
 MIN_BLOCK_WORK_PER_THREAD = 80_000
@@ -33,6 +31,7 @@ if CONVERTS_FLOAT16:
 
 
 def reads_in_place(x: Tensor, weight: Tensor) -> bool:
+    """Whether it takes these rows as they are. Others reach it converted, a slab at a time."""
     if not x.is_cpu:
         return False
     if x.is_sparse_csr:
@@ -120,11 +119,9 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     return Outcome(torch.from_numpy(job.updated), torch.from_numpy(job.leads), finite)
 
 
-def apply(
-    x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
-) -> tuple[Tensor, bool]:
-    """The scores of rows `x[order]`, or their class indices; and whether the scores were finite."""
-    arrays, places = as_arrays(x), order.numpy()
+def apply(x: Tensor, weight: Tensor, bias: Tensor | None, classify: bool) -> tuple[Tensor, bool]:
+    """The rows' scores, or their class indices; and whether the scores were finite."""
+    arrays, places = as_arrays(x), np.arange(x.shape[0])
     w = _laid_out_for(x, len(places), weight.numpy())
     b = np.zeros(len(w), w.dtype) if bias is None else bias.numpy()
     kept = np.empty((0 if classify else len(places), len(w)), w.dtype)

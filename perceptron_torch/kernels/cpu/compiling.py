@@ -10,7 +10,7 @@ import numba
 
 # Numba only notices edits to a function's own file, so the helpers' text goes into its name.
 _HERE = Path(__file__).parent
-_SHARED = [_HERE.parent / name for name in ("update.py", "noise.py")]
+_SHARED = [_HERE.parent / name for name in ("contract.py", "noise.py")]
 _SOURCES = b"".join(map(Path.read_bytes, [*sorted(_HERE.glob("*.py")), *_SHARED]))
 _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:12]
 

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from perceptron_torch.kernels import update
+from perceptron_torch.kernels.contract import needs_update
 from perceptron_torch.kernels.cpu.blocks import add_row, prepare, rescore, score_block
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
 from perceptron_torch.kernels.cpu.search import add_noise, first_reaching, highest_other
@@ -20,7 +20,7 @@ from perceptron_torch.kernels.cpu.team import score_together
 from perceptron_torch.kernels.cpu.vectors import prefetch
 from perceptron_torch.kernels.noise import PERIOD
 
-_needs_update = helper(update.needs_update)
+_needs_update = helper(needs_update)
 _TARGETS_AHEAD = 16
 
 

@@ -17,19 +17,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels.contract import Outcome, Rule, Weights
-from perceptron_torch.kernels.fixed_point.precision import full_precision
 from perceptron_torch.kernels.fixed_point.steps import (
     Decisions,
     IndependentJudge,
     JointJudge,
     Steps,
 )
-
-STANDARDIZES = False
+from perceptron_torch.kernels.precision import full_precision
 
 GRAM_BYTES = 64 << 20  # For G, which makes a block of 4,096 rows in float32.
 MATRIX_BYTES = 16 << 20  # For each of a block's other matrices; about a dozen are alive at once.
@@ -44,17 +41,13 @@ class _Block:
     decisions: Decisions
 
 
-def reads_in_place(x: Tensor, weight: Tensor) -> bool:
-    # Sparse rows are made dense where they lie, since not every device has sparse tensors.
-    return x.device == weight.device or x.is_sparse_csr
-
-
 def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     weight = weights.weight
     updated = weight.new_zeros(len(batch), dtype=torch.bool)
     leads, finite = weight.new_zeros(len(batch)), weight.new_ones((), dtype=torch.bool)
     # A longer block settles at least as many rows in a round, so starting long wastes no round.
-    size = longest = min(_rows_that_fit(weight), math.isqrt(GRAM_BYTES // weight.element_size()))
+    rows_that_fit = max(1, MATRIX_BYTES // (max(weight.shape) * weight.element_size()))
+    size = longest = min(rows_that_fit, math.isqrt(GRAM_BYTES // weight.element_size()))
     start = 0
     with full_precision(weight.device):
         while start < len(batch):
@@ -62,12 +55,10 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
             wanted = min(size, len(batch) - start)
             size = min(size, 1 << (wanted - 1).bit_length())
             places = torch.arange(start, start + size, device=batch.x.device)
-            block = batch.gathered(places.clamp_(max=len(batch) - 1))
-            x = _dense_beside(weight, block.x)
-            block = Batch(x, block.targets, block.kind, block.row_weights).to(weight.device)
+            block = batch.dense(places.clamp_(max=len(batch) - 1), weight)
             outcome = _settle(block, weights, rule, weights.seen + start, wanted)
             settled = outcome.settled
-            _take_steps(outcome.decisions.steps, x, settled, weights, weights.seen + start)
+            _take_steps(outcome.decisions.steps, block.x, settled, weights, weights.seen + start)
 
             wrong = outcome.decisions.wrong.any(dim=0)
             if block.row_weights is not None:
@@ -81,22 +72,6 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
     return Outcome(updated, leads, finite)
 
 
-def apply(
-    x: Tensor, order: Tensor, weight: Tensor, bias: Tensor | None, classify: bool
-) -> tuple[Tensor, Tensor]:
-    if classify:
-        results = weight.new_empty(len(order), dtype=torch.int64)
-    else:
-        results = weight.new_empty(len(order), len(weight))
-    finite = weight.new_ones((), dtype=torch.bool)
-    with full_precision(weight.device):
-        for part in rows.slabs(len(order), 1, _rows_that_fit(weight)):
-            scores = _scores(_dense_beside(weight, rows.take(x, order[part])), weight, bias).T
-            results[part] = class_indices(scores) if classify else scores
-            finite &= scores.isfinite().all()
-    return results, finite
-
-
 def _settle(block: Batch, weights: Weights, rule: Rule, visit: int, wanted: int) -> _Block:
     """Run rounds until the block's first `wanted` rows have settled, or its rounds are spent."""
     x, count = block.x, len(block)
@@ -106,7 +81,9 @@ def _settle(block: Batch, weights: Weights, rule: Rule, visit: int, wanted: int)
     judge_type = JointJudge if rule.is_joint_for(block) else IndependentJudge
     judge = judge_type(block, rule, len(weights.weight), step_sizes)
 
-    first_scores = _scores(x, weights.weight, weights.bias)
+    first_scores = weights.weight @ x.T
+    if weights.bias is not None:
+        first_scores += weights.bias[:, None]
     if rule.noise:
         first_scores += rule.noise_for(block, visit, count, weights.weight).T
     gram = (x @ x.T).add_(0 if weights.bias is None else 1).triu_(diagonal=1)
@@ -139,19 +116,3 @@ def _take_steps(steps: Steps, x: Tensor, settled: int, weights: Weights, seen: i
             weight[:, columns].add_(steps @ (factors * x[:, columns]))
         if bias is not None:
             bias += (steps @ factors)[:, 0]
-
-
-def _scores(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """(units, rows)."""
-    scores = weight @ x.T
-    return scores if bias is None else scores.add_(bias[:, None])
-
-
-def _rows_that_fit(weight: Tensor) -> int:
-    """The most rows whose features, and whose scores, fit in one matrix."""
-    return max(1, MATRIX_BYTES // (max(weight.shape) * weight.element_size()))
-
-
-def _dense_beside(weight: Tensor, x: Tensor) -> Tensor:
-    """`x` as dense rows with the weight's dtype and device."""
-    return rows.send(x.to_dense().to(weight.dtype), weight.device)

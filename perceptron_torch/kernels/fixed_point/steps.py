@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.functional import embedding_bag
 
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.kernels.contract import Rule
-from perceptron_torch.kernels.update import needs_update
+from perceptron_torch.kernels.contract import Rule, needs_update
 
 # Up to here the joint rule's steps are stored in full. Summing them entry by entry takes one
 # thread for each unit and column, which for few units would leave most of a GPU idle.
