@@ -21,23 +21,6 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 
-__all__ = [
-    "MultiLayerPerceptron",
-    "MultiLayerPerceptronClassifier",
-    "Perceptron",
-    "PerceptronClassifier",
-    "PerceptronModule",
-    "PerceptronRule",
-    "Probe",
-    "ProbeCallback",
-    "SigmoidPerceptron",
-    "SigmoidPerceptronClassifier",
-    "functional",
-    "load",
-    "probe_layers",
-    "trace",
-]
-
 _HOMES = {
     "MultiLayerPerceptron": "layers",
     "MultiLayerPerceptronClassifier": "estimator",
@@ -53,6 +36,7 @@ _HOMES = {
     "probe_layers": "probe.layerwise",
     "trace": "tracing",
 }
+__all__ = [*_HOMES, "functional"]
 
 
 def __getattr__(name: str) -> Any:

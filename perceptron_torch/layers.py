@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from perceptron_torch import functional
 from perceptron_torch.inputs.rows import as_rows, class_sums, require_finite
-from perceptron_torch.inputs.targets import checked_targets, kind_of, unit_count
+from perceptron_torch.inputs.targets import checked_targets, unit_count
 
 Device = torch.device | str | None
 
@@ -70,7 +70,7 @@ class Perceptron(_Units):
         if classes > max(2, len(x)):
             raise ValueError(f"y holds class {classes - 1}, but there are only {len(x)} rows")
         shape = len(x), unit_count(classes)
-        labels = checked_targets(y, kind_of(y, shape), shape).to(x.device).flatten().long()
+        labels = checked_targets(y, shape).to(x.device).flatten().long()
         labels = labels.clamp(min=0)  # One unit's -1 is class 0.
         counts = torch.bincount(labels, minlength=classes)
         if not counts.all():

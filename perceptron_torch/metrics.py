@@ -15,7 +15,7 @@ from torchmetrics import classification
 from torchmetrics.functional.classification import binary_auroc, binary_average_precision
 
 from perceptron_torch.functional import class_indices
-from perceptron_torch.learning.ranks import Ranks
+from perceptron_torch.kernels.mixing import Ranks
 
 MAX_CONFUSION_CLASSES = 4096  # Beyond this a square matrix outgrows the model.
 TOP_CLASSES = 5

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -114,8 +115,9 @@ class PerceptronRule(Optimizer):
         changes = {"step": state.get("step", 0) + 1}
         is_mixing = mixing.is_due(changes["step"], group["mix_every"])
 
-        with mixing.failing_together(weights, is_mixing) as mix:
-            units, features = weights.weight.shape
+        units, features = weights.weight.shape
+
+        with ExitStack() as undo, mixing.mixed_afterwards(weights, is_mixing):
             batch = Batch.checked(
                 inputs, targets, sample_weight, order, features=features, units=units
             )
@@ -123,17 +125,11 @@ class PerceptronRule(Optimizer):
             if group["margin"] == "auto":
                 means = changes["margin"] = _running_means(state.get("margin", {}), batch)
                 margin = MARGIN * 2 * means["typical_length"] * means["mean_row_weight"]
-            undo = _undo_for(
-                weights, slice(None) if is_mixing else weights.columns_within_reach(batch.x)
-            )
-            try:
-                updated = kernels.run(batch, weights, self._rule(margin), group["backend"]).updated
-                mix()
-            except BaseException:
-                undo()
-                raise
+            columns = slice(None) if is_mixing else weights.columns_within_reach(batch.x)
+            undo.push(_undo_for(weights, columns))
+            outcome = kernels.run(batch, weights, self._rule(margin), group["backend"])
         self._keep(weights, changes)
-        return rows.count_true(updated)
+        return outcome.updates()
 
     def mix(self) -> None:
         """Give all ranks the mean of their weights, and one average. Every rank must call it."""
@@ -221,11 +217,10 @@ def _running_means(earlier: dict[str, Any], batch: Batch) -> dict[str, Any]:
         "typical_length": float(lengths[lengths > 0].median().nan_to_num(0, 0)),
         "mean_row_weight": 1.0 if weights is None else float(weights.mean()),
     }
-    count = means["rows"] + len(batch)
-    share = len(batch) / count
-    return {name: means[name] + share * (v - means[name]) for name, v in latest.items()} | {
-        "rows": count
-    }
+    means["rows"] += len(batch)
+    for name, value in latest.items():
+        means[name] += len(batch) / means["rows"] * (value - means[name])
+    return means
 
 
 def _lasting_copy(tensor: Tensor) -> Tensor:
@@ -233,16 +228,13 @@ def _lasting_copy(tensor: Tensor) -> Tensor:
         return tensor.detach().clone()
 
 
-def _undo_for(weights: Weights, columns: slice | Tensor) -> Callable[[], None]:
-    """A function that puts the weights back as they are now. Only these `columns` may change."""
-    tensors = weights.last() + weights.lags()
-    is_partial = [isinstance(columns, Tensor) and tensor.dim() == 2 for tensor in tensors]
-    saved = [
-        t[:, columns] if part else t.clone() for t, part in zip(tensors, is_partial, strict=True)
-    ]
+def _undo_for(weights: Weights, columns: slice | Tensor) -> Callable[..., None]:
+    """An `__exit__` that after an error puts back these `columns`, and the bias."""
+    parts = [(t, (..., columns) if t.dim() == 2 else ...) for t in weights.named().values()]
+    saved = [tensor[index].clone() for tensor, index in parts]
 
-    def undo() -> None:
-        for tensor, part, values in zip(tensors, is_partial, saved, strict=True):
-            tensor[(slice(None), columns) if part else ...] = values
+    def undo(error: type[BaseException] | None, *_: Any) -> None:
+        for (tensor, index), values in zip(parts, saved, strict=True) if error else ():
+            tensor[index] = values
 
     return undo

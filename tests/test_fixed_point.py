@@ -20,14 +20,14 @@ from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Standardizer, Weights
-from perceptron_torch.kernels.fixed_point import backend, steps
+from perceptron_torch.kernels import fixed_point as backend
 from perceptron_torch.kernels.precision import full_precision
 
 problems = st.builds(
     Problem,
     rows=st.sampled_from([1, 2, 7, 8, 9, 17, 33, 70]),
     features=st.sampled_from([1, 2, 7, 33]),
-    units=st.sampled_from([1, 2, 3, 10, steps.FEW_UNITS, steps.FEW_UNITS + 1]),
+    units=st.sampled_from([1, 2, 3, 10, backend.FEW_UNITS, backend.FEW_UNITS + 1]),
     mode=st.sampled_from(["joint", "joint", "ovr", "multilabel"]),
     margin=st.sampled_from([None, 0, 1.5, 8]),
     average=st.booleans(),

@@ -24,7 +24,7 @@ from perceptron_torch.kernels import noise, sums
 from perceptron_torch.kernels.cpu import backend as cpu
 from perceptron_torch.kernels.cpu import team
 from perceptron_torch.kernels.cpu.compiling import compiled
-from perceptron_torch.kernels.cpu.shuffle import shuffled_orders
+from perceptron_torch.learning.orders import Orders
 
 problems = st.builds(
     Problem,
@@ -147,12 +147,12 @@ def test_scores_equal_a_matrix_product(device, sparse):
 
 
 def test_shuffles_are_uniform_permutations_fixed_by_seed_and_epoch():
-    orders = shuffled_orders(np.arange(3), seed=1, first_epoch=0, epochs=6000).view(-1, 3)
+    orders = Orders(1).of(np.arange(3), epoch=0, epochs=6000).view(-1, 3)
     kinds, counts = orders.unique(dim=0, return_counts=True)
     assert kinds.sort().values.tolist() == [[0, 1, 2]] * 6
     assert counts.min() > 900
-    assert torch.equal(shuffled_orders(np.arange(3), 1, 17, 5), orders[17:22].flatten())
-    assert not torch.equal(*(shuffled_orders(np.arange(100), seed, 0) for seed in (1, 2)))
+    assert torch.equal(Orders(1).of(np.arange(3), 17, 5), orders[17:22].flatten())
+    assert not torch.equal(*(Orders(seed).numbers(100, 0) for seed in (1, 2)))
 
 
 def test_wide_vectors_and_no_writable_cache():

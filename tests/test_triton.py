@@ -45,12 +45,12 @@ def machine(monkeypatch, tmp_path):
 
 def test_triton_is_never_chosen_unasked(machine):
     assert requirements.obstacle(CUDA) is None
-    assert dispatch.choose("auto", DENSE, machine) == "fixed_point.backend"
+    assert dispatch.choose("auto", DENSE, machine) == "fixed_point"
 
 
 def test_sparse_rows_go_to_the_cpu_kernel_unless_a_back_end_is_named(machine):
     assert dispatch.choose("auto", SPARSE, machine) == dispatch.CPU_KERNEL
-    assert dispatch.choose("torch", SPARSE, machine) == "fixed_point.backend"
+    assert dispatch.choose("torch", SPARSE, machine) == "fixed_point"
     with pytest.raises(ValueError, match="backend='triton' takes only dense rows"):
         dispatch.choose("triton", SPARSE, machine)
 

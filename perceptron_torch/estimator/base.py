@@ -1,12 +1,11 @@
 """What the three estimators share: scikit-learn's protocol around a learner."""
 
 import warnings
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from functools import wraps
 from os import PathLike
-from typing import Any, ParamSpec, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import torch
@@ -16,7 +15,7 @@ from sklearn.utils.validation import check_is_fitted
 from torch import Tensor
 
 from perceptron_torch import functional
-from perceptron_torch.earlier_formats import learners as earlier_formats
+from perceptron_torch.earlier_formats import states as earlier_formats
 from perceptron_torch.estimator import arguments
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
@@ -36,29 +35,23 @@ from perceptron_torch.learning.settings import (
 from perceptron_torch.learning.states import checksum
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
 from perceptron_torch.learning.training import Training
+from perceptron_torch.scoring import layer_scores
 
 _SORTED_BY_CLASS = (
     "this batch has only one class, which was rare so far; if the rows are sorted by class, "
     "shuffle them, or the model will forget each class as it learns the next"
 )
 CPU = torch.device("cpu")
-P = ParamSpec("P")
-R = TypeVar("R")
 S = TypeVar("S", bound=CommonSettings)
 
 
-def _in_plain_mode(method: Callable[P, R]) -> Callable[P, R]:
+@contextmanager
+def _in_plain_mode() -> Iterator[None]:
     """Features are often made under inference mode or autocast, which must not reach a fit."""
-
-    @wraps(method)
-    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-        with ExitStack() as modes:
-            modes.enter_context(torch.inference_mode(False))
-            for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
-                modes.enter_context(torch.autocast(device, enabled=False))
-            return method(*arguments, **keywords)
-
-    return call
+    with torch.inference_mode(False), ExitStack() as modes:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps")):
+            modes.enter_context(torch.autocast(device, enabled=False))
+        yield
 
 
 @dataclass(kw_only=True, eq=False, repr=False)
@@ -79,7 +72,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
     warm_start: bool = False
     device: torch.device | str | None = None
 
-    @_in_plain_mode
+    @_in_plain_mode()
     def fit(
         self,
         X: Any,
@@ -109,8 +102,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         draft._begin(arguments.classes_of(y), y)
         if start and not np.array_equal(getattr(self, "classes_", draft.classes_), draft.classes_):
             raise ValueError(f"warm_start needs the earlier classes, {self.classes_}, in y")
-        batch = draft._batch(x, y, sample_weight)
-        training = draft._new_training(x, len(batch), is_whole_run=True)
+        batch, training = draft._prepared(x, y, sample_weight, is_whole_run=True)
         own = training.learner.method.parameters()
         if start := arguments.starting_weights(own, start, coef_init, intercept_init):
             training.start_from(start)
@@ -125,7 +117,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         self.__dict__ = draft.__dict__
         return self
 
-    @_in_plain_mode
+    @_in_plain_mode()
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more epoch, on these rows. The arguments are `fit`'s.
 
@@ -141,8 +133,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         classes = arguments.declared_classes(draft, classes, y)
         if is_first:
             draft._begin(classes, y)
-        batch = draft._batch(x, y, sample_weight)
-        training = draft._new_training(x, len(batch), is_whole_run=False)
+        batch, training = draft._prepared(x, y, sample_weight, is_whole_run=False)
         learner, current = training.learner, self._fitted_parameters()
         goes_on = not is_first and learner.trains_like(self._state)
         if goes_on:
@@ -161,22 +152,22 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
 
     def decision_function(self, X: Any) -> np.ndarray:
         """(rows, features) to scores: (rows,) for two classes, else (rows, classes)."""
-        scores = self._scores(self._rows(X)).cpu().numpy()
+        scores = self._scores(X).numpy()
         return scores[:, 0] if scores.shape[1] == 1 else scores
 
     def predict(self, X: Any) -> np.ndarray:
         """(rows, features) to labels (rows,), or after a matrix `y` to 0/1 (rows, labels)."""
-        x = self._rows(X)
-        if self._label_dtype:
-            return (self._scores(x) > 0).cpu().numpy().astype(self._label_dtype)
-        return self.classes_.take(self._class_indices(x).cpu().numpy())
+        if getattr(self, "_label_dtype", None):
+            return (self._scores(X) > 0).numpy().astype(self._label_dtype)
+        indices = self._scores(X, classify=True)
+        return self.classes_.take(indices.numpy())
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, features) to calibrated probabilities (rows, classes), in the order of `classes_`.
 
         The most probable class is `predict`'s. With several labels a row, each has its own.
         """
-        scores = self._scores(self._rows(X)).cpu().double()
+        scores = self._scores(X).double()
         if self.temperature_ is None:
             raise ValueError(
                 "this estimator was stored in format version 1, which has no probabilities; "
@@ -206,7 +197,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
     def layer_(self) -> Layer:
         """The kept weights as a new layer, which takes raw rows."""
         check_is_fitted(self)
-        return self._fitted_layer().to(self._scoring_device())
+        return self._fitted_layer().to(self._scoring_device(CPU))
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -230,12 +221,6 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
     def _store_results(self, training: Training, measures: list[float]) -> None:
         raise NotImplementedError
 
-    def _scores(self, x: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def _class_indices(self, x: Tensor) -> Tensor:
-        return functional.class_indices(self._scores(x))
-
     def _draft(self) -> Self:
         """A copy to work on, which takes the estimator's place only if all goes well."""
         draft = object.__new__(type(self))
@@ -255,29 +240,27 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
     def _units(self) -> int:
         return len(self.classes_) if self._label_dtype else unit_count(len(self.classes_))
 
-    def _batch(self, x: Tensor, y: np.ndarray, sample_weight: Any) -> Batch:
-        device = arguments.device_for(self.device, x)
-        if not x.is_sparse_csr and rows.fits_on(x, device):
-            x = x.to(self._dtype_for(x)) if x.dtype == torch.float64 else x
-            x = x.to(device)
+    def _prepared(
+        self, x: Tensor, y: np.ndarray, sample_weight: Any, is_whole_run: bool
+    ) -> tuple[Batch, Training]:
+        """The checked rows, on the device if they fit, and a training that has not begun."""
         if len(y) != x.shape[0]:
             raise ValueError(f"X has {x.shape[0]} rows, but y has {len(y)} labels")
         if (y.ndim == 2) != bool(self._label_dtype):
             raise ValueError("y must be a matrix of labels in every call, or in none")
+        device = arguments.device_for(self.device, x)
+        # A partial_fit keeps the precision that training began with.
+        earlier = self._fitted_parameters() if hasattr(self, "_state") else None
+        is_wide = (earlier[0] if earlier else x).element_size() == 8 and rows.has_float64(device)
+        like = torch.empty(0, dtype=torch.float64 if is_wide else torch.float32, device=device)
+        if not x.is_sparse_csr and rows.fits_on(x, device):
+            x = (x.to(like.dtype) if x.dtype == torch.float64 else x).to(device)
+
         targets = y > 0 if y.ndim == 2 else arguments.label_positions(y, self.classes_)
         weights = arguments.sample_weights(sample_weight, len(targets))
-        return Batch.checked(x, targets, weights, features=x.shape[1], units=self._units)
-
-    def _dtype_for(self, x: Tensor) -> torch.dtype:
-        """A partial_fit keeps the precision that training began with."""
-        earlier = self._fitted_parameters() if hasattr(self, "_state") else None
-        is_wide = (earlier[0] if earlier else x).element_size() == 8
-        is_wide = is_wide and rows.has_float64(arguments.device_for(self.device, x))
-        return torch.float64 if is_wide else torch.float32
-
-    def _new_training(self, x: Tensor, count: int, is_whole_run: bool) -> Training:
-        like = torch.empty(0, dtype=self._dtype_for(x), device=arguments.device_for(self.device, x))
-        return Training(self._new_learner(like, x.shape[1], count, is_whole_run), self._seed)
+        batch = Batch.checked(x, targets, weights, features=x.shape[1], units=self._units)
+        learner = self._new_learner(like, x.shape[1], len(batch), is_whole_run)
+        return batch, Training(learner, self._seed)
 
     def _settings(self, kind: type[S]) -> S:
         indices = {label: index for index, label in enumerate(self.classes_.tolist())}
@@ -303,19 +286,15 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
             some = batch.gathered(Orders(0).sample(len(batch), 1024)).x.cpu().double().numpy()
             self._means, self._deviations = some.mean(axis=0), some.std(axis=0)
 
-    def _rows(self, X: Any) -> Tensor:
+    def _scores(self, X: Any, classify: bool = False) -> Tensor:
+        """On the CPU. With `classify`, the class indices."""
         check_is_fitted(self)
-        return arguments.features(self, X, reset=False)
-
-    def _scoring_device(self, x: Tensor | None = None) -> torch.device:
-        if x is not None and not x.is_cpu:
-            return x.device
-        device = torch.device(self.device or CPU)
-        return device if arguments.is_present(device) else CPU
-
-    def _scoring_parameters(self, x: Tensor) -> list[Tensor]:
-        device = self._scoring_device(x)
+        x = arguments.features(self, X, reset=False)
+        device = self._scoring_device(x.device)
         dtype = None if rows.has_float64(device) else torch.float32
-        return [
-            tensor.detach().to(dtype=dtype).to(device) for tensor in self._fitted_parameters() or []
-        ]
+        parameters = [t.to(dtype=dtype).to(device) for t in self._fitted_parameters() or []]
+        return layer_scores(getattr(self, "_network", None), x, parameters, classify).cpu()
+
+    def _scoring_device(self, of_rows: torch.device) -> torch.device:
+        device = torch.device(self.device or CPU) if of_rows == CPU else of_rows
+        return device if arguments.is_present(device) else CPU

@@ -2,13 +2,12 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch import kernels
 from perceptron_torch.estimator.base import Classifier
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.limits import require_model_size
@@ -24,7 +23,6 @@ from perceptron_torch.learning.settings import (
 )
 from perceptron_torch.learning.starts import new_layer, set_parameters
 from perceptron_torch.learning.training import Training
-from perceptron_torch.scoring import layer_scores
 
 
 class _Linear(Classifier):
@@ -60,12 +58,6 @@ class _Linear(Classifier):
         weight, *bias = training.kept()
         self.coef_ = weight.numpy()
         self.intercept_ = bias[0].numpy() if bias else np.zeros_like(self.coef_[:, 0])
-
-    def _scores(self, x: Tensor) -> Tensor:
-        return kernels.scores(x, *self._scoring_parameters(x))  # type: ignore[arg-type]
-
-    def _class_indices(self, x: Tensor) -> Tensor:
-        return kernels.scores(x, *self._scoring_parameters(x), classify=True)  # type: ignore
 
 
 class _ByGradient(Classifier, SGDSettings):
@@ -154,7 +146,7 @@ class MultiLayerPerceptronClassifier(_ByGradient, NetworkSettings):
     _KIND: ClassVar[str] = "mlp"
 
     def _store_weights(self, training: Training) -> None:
-        self._network = copy.deepcopy(training.learner.method.network)  # type: ignore[union-attr]
+        self._network = copy.deepcopy(cast(Layer, training.learner.method.network))
         set_parameters(self._network, training.kept())
 
     def _fitted_parameters(self) -> list[Tensor] | None:
@@ -162,9 +154,6 @@ class MultiLayerPerceptronClassifier(_ByGradient, NetworkSettings):
 
     def _fitted_layer(self) -> Layer:
         return copy.deepcopy(self._network)
-
-    def _scores(self, x: Tensor) -> Tensor:
-        return layer_scores(self._network, x, self._scoring_parameters(x))
 
 
 def _real(values: Any) -> Tensor:

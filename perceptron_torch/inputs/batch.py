@@ -1,6 +1,5 @@
 """The one form in which rows travel from a user to a kernel."""
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -10,13 +9,7 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.inputs import rows
-from perceptron_torch.inputs.targets import (
-    IGNORED,
-    TargetKind,
-    checked_targets,
-    kind_of,
-    signs_of_classes,
-)
+from perceptron_torch.inputs.targets import IGNORED, checked_targets, signs_of_classes
 
 
 @dataclass(frozen=True)
@@ -24,8 +17,7 @@ class Batch:
     """Checked rows with their targets. Its length is the number of rows to visit."""
 
     x: Tensor  # (rows, features), dense or CSR
-    targets: Tensor
-    kind: TargetKind
+    targets: Tensor  # int32 class indices (rows,), or int8 ±1 for each unit (rows, units)
     row_weights: Tensor | None = None  # (rows,); each multiplies its row's step.
     order: Tensor | None = None  # The int64 numbers of the rows to visit; `None` is all, in turn.
     is_standardized: bool = False  # Already, by the learner that it is meant for.
@@ -46,16 +38,12 @@ class Batch:
         Leading dimensions are flattened. Rows of weight 0 or of target -100 are left out of the
         order, so that everything after this treats them as absent.
         """
-        x = _checked_rows(inputs, features)
-        leading = tuple(x.shape[:-1])
-        count = math.prod(leading)
-        x = x if x.dim() == 2 else x.reshape(count, features)
-
-        targets = rows.as_rows(targets)
-        kind = kind_of(targets, (*leading, units))
-        targets, present = _usable_targets(targets, kind, count, units)
-        order = None if order is None else _checked_order(order, count)
-        batch = cls(x, rows.send(targets, x.device).contiguous(), kind, order=order)
+        x, leading = rows.as_matrix(inputs, features)
+        if x.numel() == 0:
+            raise ValueError("there are no rows to train on")
+        targets, present = _usable_targets(rows.as_rows(targets), leading, units)
+        order = None if order is None else _checked_order(order, x.shape[0])
+        batch = cls(x, rows.send(targets, x.device).contiguous(), order=order)
         batch = batch if present is None else batch.only(present)
         if row_weights is None:
             return batch
@@ -92,7 +80,7 @@ class Batch:
         if self.order is not None:
             return rows.take(self.order, places)
         if isinstance(places, slice):
-            return rows.numbered(*places.indices(len(self))[:2], self.x.device)
+            return torch.arange(*places.indices(len(self)), device=self.x.device)
         return places
 
     def part(self, places: slice | Tensor) -> Self:
@@ -104,7 +92,7 @@ class Batch:
         index = places if self.order is None else rows.take(self.order, places)
         row_weights = None if self.row_weights is None else rows.take(self.row_weights, index)
         x, targets = rows.take(self.x, index), rows.take(self.targets, index)
-        return type(self)(x, targets, self.kind, row_weights, None, self.is_standardized)
+        return type(self)(x, targets, row_weights, None, self.is_standardized)
 
     def dense(self, places: slice | Tensor, like: Tensor) -> Self:
         """`gathered`, as dense rows with the dtype and device of `like`."""
@@ -131,44 +119,35 @@ class Batch:
         }
         return replace(self, **moved) if moved else self  # type: ignore[arg-type]
 
+    @property
+    def has_signs(self) -> bool:
+        return self.targets.dim() == 2
+
     def signs(self, units: int) -> Tensor:
         """The targets as ±1 for each unit: (rows, units)."""
-        if self.kind is TargetKind.SIGNS:
-            return self.targets
-        return signs_of_classes(self.targets, units)
+        return self.targets if self.has_signs else signs_of_classes(self.targets, units)
 
     def classes(self) -> Tensor | None:
         """Each row's class index (0 or 1 for one unit); `None` if a row may have several."""
-        if self.kind is TargetKind.CLASSES:
+        if not self.has_signs:
             return self.targets
         return (self.targets[:, 0] > 0).to(torch.uint8) if self.targets.shape[1] == 1 else None
 
 
-def _checked_rows(inputs: Any, features: int) -> Tensor:
-    x = rows.as_rows(inputs)
-    if x.dim() == 0 or x.shape[-1] != features:
-        raise ValueError(f"expected rows of {features} features, got shape {tuple(x.shape)}")
-    if x.is_complex():
-        raise ValueError(f"features must be real numbers, not {x.dtype}")
-    if x.numel() == 0:
-        raise ValueError("there are no rows to train on")
-    if x.is_sparse_csr:
-        rows.require_valid_sparse(x)
-    return x
-
-
 def _usable_targets(
-    targets: Tensor, kind: TargetKind, count: int, units: int
+    targets: Tensor, leading: tuple[int, ...], units: int
 ) -> tuple[Tensor, Tensor | None]:
-    """The targets checked, and which rows have one; `None` if all do."""
-    is_index = targets.dim() == 1 and targets.dtype in (torch.int32, torch.int64)
-    if kind is TargetKind.CLASSES and is_index and rows.all_within(targets, units):
-        return targets.int(), None  # The usual case, in one pass.
-    targets = targets.reshape(count, -1)
+    """The targets checked and flattened, and which rows have one; `None` if all do."""
+    is_index = targets.shape == leading and targets.dtype in (torch.int32, torch.int64)
+    if units > 1 and is_index and rows.all_within(targets, units):
+        return targets.int().flatten(), None  # The usual case, in one pass.
     present = None
-    if targets.is_signed() and (ignored := (targets == IGNORED).all(dim=1)).any():
-        targets, present = targets.masked_fill(ignored[:, None], 1), ~ignored
-    return checked_targets(targets, kind, (len(targets), units)), present
+    if targets.is_signed() and (ignored := targets == IGNORED).any():
+        if targets.dim() > len(leading):
+            ignored = ignored.all(dim=-1, keepdim=True)
+        targets, present = targets.masked_fill(ignored, 1), ~ignored.flatten()
+    checked = checked_targets(targets, (*leading, units))
+    return checked.reshape(-1, *checked.shape[len(leading) :]), present
 
 
 def _checked_row_weights(given: Any, leading: tuple[int, ...], device: torch.device) -> Tensor:

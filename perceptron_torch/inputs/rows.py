@@ -15,8 +15,6 @@ from torch import Tensor
 SLAB_BYTES = 32 << 20
 """Whatever has to be copied or converted is taken in pieces of about this size."""
 
-_HUGE_PAGE_BYTES = 4 << 20
-
 
 def as_rows(x: Any) -> Tensor:
     """A tensor, NumPy array or SciPy sparse matrix as a tensor, sharing memory where it can."""
@@ -38,6 +36,18 @@ def as_rows(x: Any) -> Tensor:
         return torch.from_numpy(given)
 
 
+def as_matrix(given: Any, features: int) -> tuple[Tensor, tuple[int, ...]]:
+    """Rows (..., features) as (rows, features) that a kernel can read, and their leading shape."""
+    x = as_rows(given)
+    if x.shape[-1:] != (features,):
+        raise ValueError(f"expected rows of {features} features, got shape {tuple(x.shape)}")
+    if x.is_complex():
+        raise ValueError(f"features must be real numbers, not {x.dtype}")
+    if x.is_sparse_csr:
+        require_valid_sparse(x)
+    return x if x.dim() == 2 else x.reshape(-1, features), tuple(x.shape[:-1])
+
+
 def csr(starts: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
     with _quiet_torch():
         return torch.sparse_csr_tensor(starts, columns, values, shape, check_invariants=False)
@@ -53,47 +63,9 @@ def _quiet_torch() -> Iterator[None]:
         yield
 
 
-def empty(count: int, features: int) -> Tensor:
-    """Float32 rows. NumPy asks for huge pages, which makes shuffled reading quicker."""
-    return torch.from_numpy(np.empty((count, features), np.float32))
-
-
 def empty_like_weights(device: torch.device, dtype: torch.dtype) -> Tensor:
     """Training needs float32 at least, whatever the layer has."""
     return torch.empty(0, dtype=torch.promote_types(dtype, torch.float32), device=device)
-
-
-def numbered(start: int, stop: int, device: torch.device) -> Tensor:
-    """`torch.arange`, which on the CPU would wake torch's threads."""
-    if device.type == "cpu":
-        return torch.from_numpy(np.arange(start, stop))
-    return torch.arange(start, stop, device=device)
-
-
-def zeros(shape: Sequence[int], like: Tensor) -> Tensor:
-    """Contiguous zeros that start at a cache line, which the CPU kernel reads fastest."""
-    size = math.prod(shape) * like.element_size()
-    if not like.is_cpu or size < _HUGE_PAGE_BYTES:
-        return like.new_zeros(shape)
-    # NumPy's take no memory until they are written, and get huge pages.
-    room = torch.from_numpy(np.zeros(size + 64, np.uint8))
-    return (
-        torch.from_numpy(room.numpy()[-room.data_ptr() % 64 :][:size]).view(like.dtype).view(*shape)
-    )
-
-
-def copy(tensor: Tensor) -> Tensor:
-    """`tensor.clone()`. A large copy by NumPy gets huge pages, and so takes a third of the time."""
-    is_large = tensor.numel() * tensor.element_size() >= _HUGE_PAGE_BYTES
-    if is_large and tensor.is_cpu and tensor.dtype != torch.bfloat16:
-        return torch.from_numpy(tensor.detach().numpy().copy("K"))
-    return tensor.detach().clone()
-
-
-def count_true(values: Tensor) -> int:
-    """NumPy counts several times faster than torch, and wakes no threads."""
-    is_numpy = values.is_cpu and values.dtype != torch.bfloat16
-    return int(np.count_nonzero(values.numpy()) if is_numpy else values.count_nonzero())
 
 
 def has_float64(device: torch.device) -> bool:
@@ -230,12 +202,9 @@ def squared_lengths(x: Tensor) -> Tensor:
 
 def is_finite(values: Tensor) -> bool:
     """A sum that overflows gives a false alarm. NumPy leaves no threads spinning, as torch does."""
-    is_small = values.is_cpu and values.numel() < 1 << 22 and values.element_size() >= 4
-    return (
-        bool(np.isfinite(values.detach().numpy()).all())
-        if is_small
-        else math.isfinite(values.sum())
-    )
+    if values.is_cpu and values.numel() < 1 << 22 and values.element_size() >= 4:
+        return bool(np.isfinite(values.detach().numpy()).all())
+    return math.isfinite(values.sum())
 
 
 def require_finite(
@@ -278,7 +247,7 @@ def require_valid_sparse(x: Tensor) -> None:
 
 
 def all_within(indices: Tensor, count: int) -> bool:
-    if indices.shape[0] == 0:
+    if indices.numel() == 0:
         return True
     if indices.is_cpu:  # One pass: read as unsigned, a negative index is a huge one.
         return int(indices.numpy().view(f"u{indices.element_size()}").max()) < count

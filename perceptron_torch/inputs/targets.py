@@ -1,7 +1,6 @@
 """The forms that targets may take, checked and brought to one form."""
 
 from collections.abc import Sequence
-from enum import Enum
 
 import torch
 from torch import Tensor
@@ -10,43 +9,29 @@ IGNORED = -100
 """The target of a row to skip, as in torch's cross-entropy."""
 
 
-class TargetKind(Enum):
-    CLASSES = "one class for each row"  # int32 indices (...)
-    SIGNS = "+1 or -1 for each unit"  # int8 (..., units)
-
-
 def unit_count(classes: int) -> int:
     """Two classes share one unit; more have a unit each."""
     return 1 if classes == 2 else classes
 
 
-def kind_of(targets: Tensor, shape: Sequence[int]) -> TargetKind:
-    """What `targets` stand for, given outputs of `shape` (..., units)."""
+def checked_targets(targets: Tensor, shape: Sequence[int]) -> Tensor:
+    """For outputs of `shape` (..., units): int8 signs of that shape, or int32 classes (...)."""
     *rows, units = shape
     given = list(targets.shape)
     if given == [*rows, units] or (units == 1 and given == rows):
-        return TargetKind.SIGNS
+        return _checked_signs(targets).reshape(*shape)
     if given == rows or given == [*rows, 1]:  # torch 2.11 cannot compile an `in` here.
-        return TargetKind.CLASSES
+        return _checked_classes(targets.reshape(rows), units)
     raise ValueError(
         f"targets of shape {tuple(given)} do not fit {units} unit(s) on rows of shape "
         f"{tuple(rows)}: expected {tuple(rows)} or {(*rows, units)}"
     )
 
 
-def checked_targets(targets: Tensor, kind: TargetKind, shape: Sequence[int]) -> Tensor:
-    """`targets` in the type and shape that their `kind` has."""
-    if kind is TargetKind.SIGNS:
-        return _checked_signs(targets).reshape(*shape)
-    return _checked_classes(targets.reshape(shape[:-1]), shape[-1])
-
-
 def as_signs(targets: Tensor, shape: Sequence[int]) -> Tensor:
     """Targets in any form as a ±1 matrix of `shape`."""
-    targets = torch.as_tensor(targets).detach()
-    kind = kind_of(targets, shape)
-    checked = checked_targets(targets, kind, shape)
-    return checked if kind is TargetKind.SIGNS else signs_of_classes(checked, shape[-1])
+    checked = checked_targets(torch.as_tensor(targets).detach(), shape)
+    return checked if checked.dim() == len(shape) else signs_of_classes(checked, shape[-1])
 
 
 def signs_of_classes(classes: Tensor, units: int) -> Tensor:

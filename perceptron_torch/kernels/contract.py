@@ -12,12 +12,11 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.kernels import noise
 from perceptron_torch.kernels.standardizer import Standardizer
 
@@ -45,7 +44,7 @@ class Rule:
 
     def is_joint_for(self, batch: Batch) -> bool:
         """Signs say for each unit what it should do, so those units learn alone."""
-        return self.multiclass == "joint" and batch.kind is TargetKind.CLASSES
+        return self.multiclass == "joint" and not batch.has_signs
 
     def noise_for(self, batch: Batch, visit: int, count: int, weight: Tensor) -> Tensor:
         """What is added to the scores of `count` visits from number `visit` on: (count, units)."""
@@ -60,6 +59,12 @@ class Outcome(NamedTuple):
     # wrong one, or for units that learn alone the least of their y·f.
     leads: Tensor
     is_finite: Tensor | bool  # Whether every score was.
+
+    def updates(self) -> int:
+        """On the CPU by NumPy, which leaves no threads spinning, as torch does."""
+        return int(
+            np.count_nonzero(self.updated.numpy()) if self.updated.is_cpu else self.updated.sum()
+        )
 
 
 @dataclass
@@ -82,7 +87,7 @@ class Weights:
         """From [weight] or [weight, bias], which are not copied."""
         named = dict(zip(("weight", "bias"), parameters, strict=False))
         if averaging:
-            named |= {f"{name}_lag": rows.zeros(t.shape, t) for name, t in named.items()}
+            named |= {f"{name}_lag": t.new_zeros(t.shape) for name, t in named.items()}
         return cls(**named, seen=0)
 
     def named(self) -> dict[str, Tensor]:

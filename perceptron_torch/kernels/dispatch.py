@@ -22,7 +22,7 @@ from perceptron_torch.kernels.precision import full_precision
 from perceptron_torch.kernels.triton import requirements
 
 CPU_KERNEL, _CPU = "cpu.backend", torch.device("cpu")
-_MODULES = {"torch": "fixed_point.backend", "triton": "triton.backend", "reference": "reference"}
+_MODULES = {"torch": "fixed_point", "triton": "triton.backend", "reference": "reference"}
 # Compiled code cannot be interrupted, so each call is kept to about a second's work.
 _PRODUCTS_PER_CALL = 1 << 34
 _ROWS_PER_CALL = 1 << 22
@@ -127,7 +127,7 @@ def _pieces(
     for part in _parts(len(batch), x, weight, in_place):
         if in_place:
             order = rows.send(batch.row_numbers(part), device).contiguous()
-            yield Batch(x, batch.targets, batch.kind, batch.row_weights, order), rule
+            yield Batch(x, batch.targets, batch.row_weights, order), rule
             continue
         piece = batch.gathered(part)
         if standardizer is None:

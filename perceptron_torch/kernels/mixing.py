@@ -1,13 +1,36 @@
-"""Iterative parameter mixing (McDonald, Hall and Mann 2010) on torch.distributed."""
+"""Training together in a distributed job, on torch.distributed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from perceptron_torch.kernels import Weights
+from perceptron_torch.kernels.contract import Weights
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """By default a learner is alone, even inside a distributed job."""
+
+    count: int = 1
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's `value`, which should be on the CPU. Every rank must call it."""
+        if self.count == 1:
+            return [value]
+        values: list[Any] = [None] * self.count
+        with torch.inference_mode(False):  # Some back ends cannot write into inference tensors.
+            dist.all_gather_object(values, value)
+        return values
+
+    def sum(self, value: Any) -> Any:
+        return sum(self.gather(value))
 
 
 def is_distributed() -> bool:
@@ -29,20 +52,19 @@ def require_interval(mix_every: int | None) -> None:
 
 
 def mix(weights: Weights) -> None:
-    """Give every rank the mean of the ranks' weights, and the average over all their rows."""
+    """Give every rank the mean of the ranks' weights, and the average over all their rows.
+
+    This is iterative parameter mixing (McDonald, Hall and Mann 2010).
+    """
     if not is_distributed():
         return
     seen, failures = _totals(weights, failed=False)
     if failures:
         raise ValueError("the perceptron rule failed on another rank; see that rank's error")
     ranks, last = dist.get_world_size(), weights.last()
-    averaging = weights.weight_lag is not None
-    shares = (
-        [mean * (weights.seen / max(seen, 1)) for mean in weights.averaged()] if averaging else []
-    )
-    sums = torch.cat([tensor.flatten() for tensor in last + shares])
-    sums = _summed(sums)
-
+    means = weights.averaged() if weights.lags() else []
+    shares = [mean * (weights.seen / max(seen, 1)) for mean in means]
+    sums = _summed(torch.cat([tensor.flatten() for tensor in last + shares]))
     parts = sums.split([tensor.numel() for tensor in last + shares])
     weights.seen = -(-seen // ranks)  # One count for all, so that their averages have one rounding.
     for tensor, part in zip(last, parts, strict=False):
@@ -52,23 +74,16 @@ def mix(weights: Weights) -> None:
 
 
 @contextmanager
-def failing_together(weights: Weights, enabled: bool) -> Iterator[Callable[[], None]]:
-    """Yields a function that mixes. If the block fails before calling it, the other ranks fail
-    too, where they would otherwise wait for this one."""
-    others_wait = enabled
-
-    def finish() -> None:
-        nonlocal others_wait
-        if others_wait:
-            others_wait = False
-            mix(weights)
-
+def mixed_afterwards(weights: Weights, enabled: bool) -> Iterator[None]:
+    """If the block fails, the other ranks fail too, or they would wait for this one."""
     try:
-        yield finish
+        yield
     except ValueError:
-        if others_wait:
+        if enabled:
             _totals(weights, failed=True)
         raise
+    if enabled:
+        mix(weights)
 
 
 def _totals(weights: Weights, failed: bool) -> list[int]:

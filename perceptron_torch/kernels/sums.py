@@ -36,7 +36,7 @@ class Sums(NamedTuple):
 
 def column_sums(x: Tensor, order: Tensor | None, window: Window) -> Sums:
     """Of the rows `x[order]`, on their own device."""
-    order = rows.numbered(0, x.shape[0], x.device) if order is None else order
+    order = torch.arange(x.shape[0], device=x.device) if order is None else order
     if not (x.is_cpu or x.is_sparse_csr):
         parts = rows.slabs(len(order), 4 * rows.row_bytes(x))
         return reduce(Sums.plus, (plain_sums(rows.take(x, order[p]), window) for p in parts))

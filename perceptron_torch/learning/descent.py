@@ -20,7 +20,6 @@ from perceptron_torch.learning.profile import Profile
 from perceptron_torch.learning.settings import MAX_JUDGED_EPOCHS, SGDSettings, is_automatic
 from perceptron_torch.learning.starts import prepare_for_sgd, set_parameters
 from perceptron_torch.learning.states import prefixed, under
-from perceptron_torch.scoring import layer_scores
 
 _PRODUCTS_PER_THREAD = 1_000_000  # In a step's forward pass.
 _SLAB_BYTES = 2 << 20  # Standardised rows are made a slab at a time, which stays in the cache.
@@ -184,9 +183,6 @@ class SGDMethod:
         if not math.isfinite(loss + sum(float(tensor.sum()) for tensor in self.parameters())):
             raise ValueError("the weights overflowed: lower lr, or scale the features down")
         return loss / rows
-
-    def scores(self, z: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        return layer_scores(self.network, z, parameters)
 
     def threads(self) -> AbstractContextManager[None]:
         """Small steps gain nothing from threads, and on a busy computer lose fifty-fold by them."""

@@ -14,13 +14,14 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.learning.calibration import Scored
 from perceptron_torch.learning.folds import HELD_OUT_ROWS, Fold, Rows, held_out_parts
 from perceptron_torch.learning.learner import Learner, size_of
 from perceptron_torch.learning.orders import Orders
-from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import RuleMethod
 from perceptron_torch.learning.states import moved, prefixed, under
+from perceptron_torch.scoring import layer_scores
 
 _JOINING = 1 / 3  # As a share of the chosen epochs.
 _JOINED_SHARE = 0.6  # Of the model. The rest is the best review's weights, which steady it.
@@ -130,7 +131,8 @@ class Judge:
             means = [m.lerp_(t, 1 / count) for m, t in zip(means or joined, joined, strict=True)]
         if means[-1].dim() == 1:  # The calibration holds only if each unit's mean score stays.
             before, after = (
-                first.learner.method.scores(sample.x, each).mean(dim=0) / size_of(each)
+                layer_scores(first.learner.method.network, sample.x, each).mean(dim=0)
+                / size_of(each)
                 for each in (first.best, means)
             )
             means[-1] += (before - after) * size_of(means)

@@ -12,14 +12,15 @@ from torch import Tensor
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Standardizer
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.layers import Layer
 from perceptron_torch.learning.calibration import Scored, rows_to_keep
 from perceptron_torch.learning.descent import Descend, SGDMethod
 from perceptron_torch.learning.profile import Profile
-from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import LONGEST_ROW, RuleMethod
 from perceptron_torch.learning.settings import RuleSettings, SGDSettings, check
 from perceptron_torch.learning.states import moved, prefixed, under
+from perceptron_torch.scoring import layer_scores
 
 _UNSCORED = 16  # A long stream scores one batch in so many, since it costs as much as learning.
 
@@ -100,7 +101,7 @@ class Learner:
         if isinstance(self.method, SGDMethod):
             return Learned(*self.method.learn(batch, descend))
         outcome = self.method.learn(batch)
-        return Learned(rows.count_true(outcome.updated), len(batch), outcome.leads)
+        return Learned(outcome.updates(), len(batch), outcome.leads)
 
     def score_and_learn(self, batch: Batch, descend: Descend | None = None) -> Learned:
         """As `learn`, but now and then the batch's last rows first become evidence."""
@@ -131,7 +132,7 @@ class Learner:
         """The visits under these weights. An error names its row in `whole`."""
         whole, batch = whole or batch, self.standardized(batch)
         try:
-            scores = self.method.scores(batch.x, kept)
+            scores = layer_scores(self.method.network, batch.x, kept)
         except ValueError:
             rows.require_finite(whole.x, among=whole.order)
             raise
@@ -152,7 +153,7 @@ class Learner:
         own, standardizer = [*kept, last], self.profile.standardizer
         raw = standardizer.to_raw(own) if standardizer else own
         addresses = {tensor.data_ptr() for tensor in own}
-        return [rows.copy(t) if t.data_ptr() in addresses else t for t in raw]
+        return [t.clone() if t.data_ptr() in addresses else t for t in raw]
 
     def temperature(self, kept: Sequence[Tensor]) -> float:
         """What to divide the scores of these weights by, for probabilities."""

@@ -12,8 +12,8 @@ from torch import Tensor
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Standardizer
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.learning import scaling
-from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.scaling import CLIP, NO_ROWS, Moments, Part
 from perceptron_torch.learning.states import prefixed, under
 

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from perceptron_torch import kernels
-from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Outcome, Rule, Weights, mixing
 from perceptron_torch.kernels.threads import torch_limited_to
@@ -44,6 +43,7 @@ class RuleMethod:
     """
 
     measure_name = "mistakes"
+    network = None  # Only SGD needs one.
     least_fall, least_gain = 0.015, 0  # Of the held-out log loss, from one review to the next.
 
     def __init__(self, profile: Profile, settings: RuleSettings, bias: bool, seed: int) -> None:
@@ -54,7 +54,7 @@ class RuleMethod:
         self.ranks, self.batches = 1, 0
         self.stride = 1.0  # Multiplies the steps, but not the margin or the noise.
         shapes = [(profile.units, profile.features), (profile.units,)][: 1 + bias]
-        zeros = [rows.zeros(shape, profile.like) for shape in shapes]
+        zeros = [profile.like.new_zeros(shape) for shape in shapes]
         self.weights = Weights.of(zeros, averaging=self.keep == "average")
 
     def rule(self, standardizes: bool = True) -> Rule:
@@ -117,11 +117,9 @@ class RuleMethod:
             # The sparse kernel wants each feature's weights side by side.
             self.weights.weight = weight.T.contiguous().T
         is_mixing = self.ranks > 1 and mixing.is_due(self.batches, self.mix_every)
-        with mixing.failing_together(self.weights, is_mixing) as mix:
+        with mixing.mixed_afterwards(self.weights, is_mixing):
             rule = self.rule(standardizes=not batch.is_standardized)
-            outcome = kernels.run(batch, self.weights, rule, self.settings.backend)
-            mix()
-        return outcome
+            return kernels.run(batch, self.weights, rule, self.settings.backend)
 
     def end_epoch(self, updates: float, rows: int) -> float:
         if self.ranks > 1 and self.mix_every != 1:
@@ -140,9 +138,6 @@ class RuleMethod:
             for lag in weights.lags():
                 lag.mul_(remembered / weights.seen)
             weights.seen = remembered
-
-    def scores(self, z: Tensor, parameters: Sequence[Tensor]) -> Tensor:
-        return kernels.scores(z, parameters[0], parameters[1] if parameters[1:] else None)
 
     def threads(self) -> AbstractContextManager[None]:
         """Beside the CPU kernel, torch has only small jobs."""

@@ -17,8 +17,8 @@ from torch import Tensor
 
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.kernels.sums import Sums, Window, column_sums
-from perceptron_torch.learning.ranks import Ranks
 
 CLIP = 8  # In sizes. A cell that is farther from its feature's centre may be wild.
 _WILD_SHRINKING = 10  # Far cells are wild if the size is this much smaller without them.

@@ -132,6 +132,8 @@ def check(settings: Settings) -> None:
     """Refuse values that make no sense. It is not done on creation, as scikit-learn asks."""
     for field in fields(settings):
         name, value = field.name, getattr(settings, field.name)
+        if value is field.default:
+            continue
         kinds = (field.type, *get_args(field.type))
         words = [word for k in kinds if get_origin(k) is Literal for word in get_args(k)]
         words += [None] * (NoneType in kinds) + [True, False] * (bool in kinds)

@@ -11,13 +11,13 @@ from torch import Tensor
 
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.rows import row_bytes
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.learning.calibration import rows_to_keep
 from perceptron_torch.learning.descent import Descend, SGDMethod
 from perceptron_torch.learning.folds import ROWS_PER_CALL, Fold, Rows
 from perceptron_torch.learning.judge import Judge, next_review
 from perceptron_torch.learning.learner import Learned, Learner
 from perceptron_torch.learning.orders import Orders
-from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.rule import RuleMethod
 from perceptron_torch.learning.scaling import NO_ROWS
 from perceptron_torch.learning.states import moved, prefixed, under

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from perceptron_torch import functional, kernels
-from perceptron_torch.earlier_formats import learners as earlier_formats
+from perceptron_torch.earlier_formats import states as earlier_formats
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.limits import require_model_size
@@ -164,18 +164,13 @@ class Probe(nn.Module):
         """(..., in_features) to (..., classes), by the averaged weights. It has no gradient."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.scores)(features)
-        x = rows.as_rows(features)
-        if x.dim() == 0 or x.shape[-1] != self.in_features:
-            raise ValueError(f"expected rows of {self.in_features} features, got {tuple(x.shape)}")
-        weight, bias = self._averaged()
+        (x, leading), (weight, bias) = rows.as_matrix(features, self.in_features), self._averaged()
         if x.numel() == 0:
-            return weight.new_zeros(*x.shape[:-1], self.classes)
-        scores = kernels.scores(
-            x if x.dim() == 2 else x.reshape(-1, self.in_features), weight, bias
-        )
+            return weight.new_zeros(*leading, self.classes)
+        scores = kernels.scores(x, weight, bias)
         if self._units == 1:  # One unit scores the second class against the first.
             scores = torch.cat([torch.zeros_like(scores), scores], dim=1)
-        return scores.to(weight.device).view(*x.shape[:-1], self.classes)
+        return scores.to(weight.device).view(*leading, self.classes)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.scores(features)

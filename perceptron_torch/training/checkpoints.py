@@ -4,7 +4,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from perceptron_torch.earlier_formats.checkpoints import described_layer
+from perceptron_torch.earlier_formats.states import described_layer
 from perceptron_torch.layers import KINDS, Layer, describe
 from perceptron_torch.learning.states import under
 

@@ -11,7 +11,6 @@ from perceptron_torch import functional
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.loaded import Loaded, main_output
-from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.layers import Layer
 from perceptron_torch.metrics import Quality, Tally
 from perceptron_torch.scoring import layer_scores
@@ -28,7 +27,7 @@ class LabelStyle:
     is_multi_label: bool = False
 
     def notice(self, given: Tensor, checked: Batch) -> None:
-        if checked.kind is TargetKind.CLASSES or self.negative is not None:
+        if not checked.has_signs or self.negative is not None:
             return
         self.is_multi_label = checked.targets.shape[1] > 1
         if given.dtype == torch.bool:
@@ -122,16 +121,12 @@ class EvaluatingModule(LightningModule):
 
     def _scores(self, given: Any) -> Tensor:
         """(..., features) to (..., units)."""
-        x, features = rows.as_rows(given), self.layer.in_features
-        if x.shape[-1:] != (features,):
-            raise ValueError(f"expected rows of {features} features, got {tuple(x.shape)}")
-        scores = layer_scores(self.layer, x if x.dim() == 2 else x.reshape(-1, features))
-        return scores.view(*x.shape[:-1], -1)
+        x, leading = rows.as_matrix(given, self.layer.in_features)
+        return layer_scores(self.layer, x).view(*leading, -1)
 
     def _judge(self, stage: str, batch: Batch, loader: int) -> None:
         units, loss = self.layer.out_features, 0.0
-        has_signs = batch.kind is TargetKind.SIGNS
-        is_multi_label = has_signs and units > 1
+        is_multi_label = batch.classes() is None
         if loader not in self._tallies:
             self._tallies[loader] = Tally(
                 max(2, units),
@@ -145,7 +140,7 @@ class EvaluatingModule(LightningModule):
             if self.logs_loss:
                 outputs = functional.bipolar_sigmoid(scores)
                 loss += float(functional.row_errors(outputs, slab.signs(units)).sum())
-            true = slab.targets.squeeze(1) > 0 if has_signs else slab.targets
+            true = slab.targets.squeeze(1) > 0 if slab.has_signs else slab.targets
             self._tallies[loader].update(scores, true)
         if self.logs_loss:  # Logged here, Lightning averages it for each loader apart.
             mean = loss / max(1, len(batch))

@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 
 from perceptron_torch.inputs.batch import Batch
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.learning.judge import sample_of
-from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.training.evaluating import EvaluatingModule
 
 

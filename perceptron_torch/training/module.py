@@ -12,13 +12,13 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from perceptron_torch.earlier_formats import checkpoints as earlier_formats
+from perceptron_torch.earlier_formats import states as earlier_formats
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import mixing
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.layers import Layer, Perceptron, describe, is_untrained
 from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
 from perceptron_torch.learning.learner import Learner
-from perceptron_torch.learning.ranks import Ranks
 from perceptron_torch.learning.settings import (
     LearnerSettings,
     RuleSettings,
@@ -258,7 +258,7 @@ class PerceptronModule(EvaluatingModule):
             learner.method.mix_every = self.mix_every  # type: ignore[union-attr]
         self.run = Training(learner, self.seed)
         # A submodule, so that DDP shares its gradients.
-        self.network: nn.Module | None = getattr(learner.method, "network", None)
+        self.network: nn.Module | None = learner.method.network
         if not self._is_blank() and (self.method == "sgd" or any(map(Tensor.any, parameters))):
             self.run.start_from(parameters)
 

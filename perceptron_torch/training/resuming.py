@@ -12,7 +12,7 @@ import yaml
 from lightning import Trainer
 
 from perceptron_torch.data.dataset import Dataset
-from perceptron_torch.earlier_formats import checkpoints as earlier_formats
+from perceptron_torch.earlier_formats import states as earlier_formats
 from perceptron_torch.learning.states import prefixed, under
 from perceptron_torch.training import folder
 from perceptron_torch.training.checkpoints import (

@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from benchmarks import public_sets
 from benchmarks.measuring import Bench, Rows, Workload
 from perceptron_torch import PerceptronClassifier
-from perceptron_torch.kernels.fixed_point import backend
+from perceptron_torch.kernels import fixed_point as backend
 
 NOISY_TABLE = Workload(20_000, 17, 2, 1, wrong=0.15, distance=1)
 

@@ -7,9 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
-from perceptron_torch.inputs.targets import TargetKind
 from perceptron_torch.kernels import noise
 from perceptron_torch.kernels.contract import WEIGHT_DTYPES, Outcome, Rule, Weights
 from perceptron_torch.kernels.cpu import scan, team
@@ -50,7 +48,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
 
     bias, bias_lag = array_or_zeros(weights.bias, units), array_or_zeros(weights.bias_lag, units)
     weight_lag = array_or_zeros(weights.weight_lag, 0, 0)
-    row_weights, has_signs = array_or_zeros(batch.row_weights, 0), batch.kind is TargetKind.SIGNS
+    row_weights, has_signs = array_or_zeros(batch.row_weights, 0), batch.has_signs
     labels = np.empty(0, np.int32) if has_signs else batch.targets.numpy()
     signs = batch.targets.numpy() if has_signs else np.empty((0, 0), np.int8)
     joint = rule.is_joint_for(batch)
@@ -147,7 +145,7 @@ def _standardized(x: Any, standardizer: Standardizer | None, block: int) -> Any:
     if standardizer is None:
         return x
     center, scale = standardizer.center.numpy(), standardizer.scale.numpy()
-    ring = rows.zeros((block, -(-len(scale) // 16) * 16), standardizer.scale).numpy()
+    ring = standardizer.scale.new_zeros(block, -(-len(scale) // 16) * 16).numpy()
     return Standardized(x, ring, center, scale, scale.dtype.type(standardizer.limit))
 
 

@@ -1,1 +1,0 @@
-"""`backend="torch"`: the exact rule from plain torch operations, for any device."""
