@@ -11,7 +11,7 @@ from trained import small_blocks
 from perceptron_torch.data.dataset import load_dataset
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.learning.orders import Orders
-from perceptron_torch.training.batches import Batches, rows_of
+from perceptron_torch.training.batches import rows_of
 
 X = np.random.default_rng(0).integers(0, 255, (60, 12)).astype(np.float32)
 Y = np.arange(60) % 3
@@ -135,7 +135,7 @@ def test_rows_on_disk_are_each_visited_once_with_a_sorted_files_classes_mixed():
     split = read("x.npy", label="y.npy", memory_map=True, standardize=False).train
     on_disk = rows_of(split, 10, torch.device("cpu"), Orders(seed=0))
     visits = on_disk.shuffled(np.arange(len(split)), epoch=0)
-    batches = [each.batch for each in Batches(on_disk, 200, visits=lambda: visits)]
+    batches = [batch for part in visits.split(200) for batch in on_disk.read(part)]
     visited = torch.cat([batch.x[:, 0] for batch in batches]).long()
     assert torch.equal(visited.sort().values, split.source_rows)
     assert all(len(batch.targets.unique()) == 10 for batch in batches)

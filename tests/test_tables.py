@@ -304,7 +304,7 @@ def test_a_wild_cell_changes_neither_the_scale_nor_the_fill(read):
     wild = int(read(frame.to_csv(index=False)).train.source_rows[5])
     frame.loc[wild, "a"] = 9999999999
     dataset = read(frame.to_csv(index=False))
-    assert dataset.preprocessing.fill[0] == pytest.approx(1e9, abs=0.1)
+    assert dataset.preprocessing.scaling.fill[0] == pytest.approx(1e9, abs=0.1)
     is_tame = dataset.train.source_rows != wild
     expected = x[dataset.train.source_rows[is_tame]]
     np.testing.assert_allclose(dataset.train.x[is_tame], expected, atol=0.2)
@@ -316,7 +316,7 @@ def test_each_column_is_measured_on_the_values_that_it_has(read):
     frame = pd.DataFrame(x).add_prefix("x").mask(random.random(x.shape) < 0.1)
     dataset = read(frame.assign(y=[0, 1] * 20).to_csv(index=False))
     seen, about = frame.iloc[dataset.train.source_rows.numpy()], dataset.preprocessing
-    np.testing.assert_allclose(about.fill, seen.mean())
+    np.testing.assert_allclose(about.scaling.fill, seen.mean())
     np.testing.assert_allclose(about.scaling.scale, seen.std(ddof=0))
 
 
@@ -324,4 +324,4 @@ def test_a_mostly_zero_column_keeps_its_zeros_and_is_filled_with_its_mean(read):
     dataset = read(FRAME.assign(bill=[0] * 9 * 9 + [5] * 9).to_csv(index=False))
     filled = (dataset.train.source_rows >= 81).double().mean()
     assert (dataset.train.x[:, -1] != 0).double().mean() == filled
-    assert dataset.preprocessing.fill[-1] == pytest.approx(5 * filled)
+    assert dataset.preprocessing.scaling.fill[-1] == pytest.approx(5 * filled)

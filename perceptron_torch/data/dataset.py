@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from perceptron_torch.data.reading import Reading
 from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema import labels
 from perceptron_torch.data.schema.columns import GROUP, LABEL, NUMBER, WEIGHT
-from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles
+from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles, present
 from perceptron_torch.data.schema.totals import Totals
 from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, fold_numbers, hold_out
@@ -147,13 +148,12 @@ class Source:
             about.columns = columns = [each.column for each in fitted]
             about.has_header, about.delimiter = bool(raw.names), raw.delimiter
             features: Features = [each.values for each in fitted if each.column.is_feature]
-            numeric = [each for each in fitted if each.column.role == NUMBER]
-            if not self._is_certain and Totals().add([n.values for n in numeric]).is_last_row():
+            numbers: Any = [each.values for each in fitted if each.column.role == NUMBER]
+            if not self._is_certain and Totals().add(numbers).is_last_row():
                 raise ValueError(
                     f"{raw.source}: data row {len(raw):,} holds the totals of the rows above; "
                     "remove it, or add the label column to data.categorical if it is data"
                 )
-            numbers: Any = [each.seen for each in numeric]
             is_measured = np.repeat([c.role == NUMBER for c in columns], [c.width for c in columns])
         else:
             about.image_shape, about.first_index = raw.image_shape, raw.first_index
@@ -166,11 +166,10 @@ class Source:
             is_measured = np.full(raw.x.shape[1], settings.standardize)
             notes += ["standardised"] if settings.standardize else []
         require_model_size(len(about.classes.values), len(is_measured))
-        about.fill = torch.zeros(len(is_measured)).double()
         about.scaling = Scaling.none(len(is_measured))
         if is_measured.any():
             mean, center, size = map(torch.from_numpy, self._measure(numbers, train))
-            about.fill[is_measured] = mean
+            about.scaling.fill[is_measured] = mean
             if settings.standardize:
                 about.scaling.center[is_measured], about.scaling.scale[is_measured] = center, size
         return about, features
@@ -178,9 +177,9 @@ class Source:
     def _measure(self, numbers: Any, train: np.ndarray) -> tuple[np.ndarray, ...]:
         """Each feature's mean, centre and size, from a matrix or from each column's numbers."""
         if isinstance(numbers, list):
-            moments = _moments_of_columns(numbers)
+            moments = _moments_of_columns(numbers, train)
         else:
-            moments = _moments(numbers, torch.from_numpy(train))
+            moments = measure(lambda: [Part(numbers, torch.from_numpy(train))])
         return moments.mean, *moments.center_and_size()
 
     def _split(
@@ -215,16 +214,13 @@ def load_dataset(settings: DataSettings, seed: int = 0, source: type[Source] = S
     return dataset
 
 
-def _moments_of_columns(columns: list[np.ndarray]) -> Moments:
+def _moments_of_columns(columns: list[np.ndarray], train: np.ndarray) -> Moments:
     """Missing values leave columns of different lengths. Those of one length make a matrix."""
-    lengths, figures = np.array(list(map(len, columns))), np.empty((3, len(columns)))
+    lengths = np.array([len(train) - np.isnan(values)[train].sum() for values in columns])
+    figures = np.empty((3, len(columns)))
     for length in np.unique(lengths):
         alike = np.flatnonzero(lengths == length)
         for part in rows.slabs(len(alike), 8 * length):
-            x = torch.from_numpy(np.column_stack([columns[at] for at in alike[part]]))
-            figures[:, alike[part]] = astuple(_moments(x))
+            x = np.column_stack([present(columns[at], train) for at in alike[part]])
+            figures[:, alike[part]] = astuple(measure(partial(list, [Part(torch.from_numpy(x))])))
     return Moments(*figures)
-
-
-def _moments(x: torch.Tensor, index: torch.Tensor | None = None) -> Moments:
-    return measure(lambda: [Part(x, index)])

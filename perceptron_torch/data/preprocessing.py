@@ -23,7 +23,6 @@ class Preprocessing:
     classes: Categories
     missing: list[str]
     scaling: Scaling = field(default_factory=lambda: Scaling.none(0))
-    fill: Tensor = field(default_factory=torch.Tensor)  # Stands in for a feature's missing value.
     columns: list[Column] = field(default_factory=list)  # Empty where the data was a matrix.
     has_header: bool = False
     delimiter: str | None = None
@@ -80,7 +79,7 @@ class Preprocessing:
         scaling = self.scaling if scaled else Scaling.none(self.features)
         if isinstance(features, Matrix):
             return scaling.apply(features.x, torch.from_numpy(index), dtype)
-        fill, center, scale = self.fill.numpy(), scaling.center.numpy(), scaling.scale.numpy()
+        fill, center, scale = scaling.fill.numpy(), scaling.center.numpy(), scaling.scale.numpy()
         columns = [column for column in self.as_columns() if column.is_feature]
         blocks, start, is_sparse = [], 0, self.is_sparse
         for column, values in zip(columns, features, strict=True):
@@ -107,18 +106,17 @@ class Preprocessing:
 
     def describe(self) -> dict[str, Any]:
         """All but the tensors, as JSON values."""
-        left_out = ["scaling", "fill"]
+        left_out = ["scaling"]
         if not self.is_multi_label:  # Earlier runs resume only if their description is the same.
             left_out += "is_multi_label", "label_separator"
         plain = {key: value for key, value in vars(self).items() if key not in left_out}
-        return plain | {"classes": asdict(self.classes), "columns": list(map(asdict, self.columns))}
-
-    def tensors(self) -> dict[str, Tensor]:
-        return {"center": self.scaling.center, "scale": self.scaling.scale, "fill": self.fill}
+        return plain | {
+            "classes": asdict(self.classes),
+            "columns": list(map(Column.describe, self.columns)),
+        }
 
     @classmethod
     def restore(cls, described: dict[str, Any], tensors: dict[str, Tensor]) -> Self:
         columns = list(map(Column.restore, described["columns"]))
-        scaling = Scaling(tensors["center"], tensors["scale"])
         parts: dict[str, Any] = {"classes": Categories(**described["classes"]), "columns": columns}
-        return cls(**described | parts, scaling=scaling, fill=tensors["fill"])
+        return cls(**described | parts, scaling=Scaling(**tensors))

@@ -1,14 +1,14 @@
 """The `data.*` keys of a config."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 MISSING = ("NA", "N/A", "#N/A", "NaN", "null", "?")
 
 Columns = list[int | str] | int | str  # Names, or positions from 0.
 
 
-def as_list(columns: Columns | None) -> list[int | str]:
+def as_list(columns: Any) -> list[Any]:
     if columns is None or columns is False:
         return []
     return list(columns) if isinstance(columns, list | tuple) else [columns]

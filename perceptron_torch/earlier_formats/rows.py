@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset, Source
-from perceptron_torch.data.schema.fitting import ColumnFitter, FittedColumn
+from perceptron_torch.data.schema.fitting import ColumnFitter, FittedColumn, present
 from perceptron_torch.data.schema.numbers import is_text
 from perceptron_torch.data.splitting import Split
 from perceptron_torch.inputs import rows
@@ -62,7 +62,8 @@ def _mean_and_size(numbers: Any, index: Tensor) -> tuple[np.ndarray, np.ndarray]
     """The size was the deviation, or in sparse rows the largest cell."""
     if isinstance(numbers, list):
         mean, size = np.zeros((2, len(numbers)))
-        for at, seen in enumerate(numbers):
+        for at, values in enumerate(numbers):
+            seen = present(values, index.numpy())
             mean[at], offsets = seen.mean(), seen - seen.mean()
             size[at] = np.sqrt(np.einsum("i,i", offsets, offsets) / len(seen))
     elif numbers.is_sparse_csr:

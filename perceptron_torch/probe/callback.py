@@ -216,14 +216,10 @@ class ProbeCallback(Callback):
             undo.callback(setattr, trainer, "training", True)
             trainer.validating = True  # The module's batch hooks may ask.
             loaders = CombinedLoader(source.dataloader(), "sequential")
-            loaders.limits = [
-                limit
-                if isinstance(limit, int)
-                else int(limit * len(each))
-                if limit < 1
-                else torch.inf
-                for each in loaders.flattened
-            ]
+            if isinstance(limit, int):
+                loaders.limits = limit
+            elif limit < 1:
+                loaders.limits = [int(limit * len(each)) for each in loaders.flattened]
             for batch, _, loader in loaders:
                 batch = trainer.strategy.batch_to_device(
                     precision.convert_input(batch), None, loader

@@ -123,9 +123,8 @@ class _Study:
 
     def __init__(self, taps: Taps, tests: list[str], memory_share: float) -> None:
         self.taps, self.tests, self.store = taps, tests, FeatureStore(memory_share)
-        self.samples: dict[
-            tuple[str | None, str, str], _Sample
-        ] = {}  # By loader, layer and labels.
+        # By loader, layer and labels.
+        self.samples: dict[tuple[str | None, str, str], _Sample] = {}
 
     def close(self) -> None:
         self.taps.detach()

@@ -12,7 +12,6 @@ from matplotlib.axes import Axes
 from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset
-from perceptron_torch.kernels import Standardizer
 from perceptron_torch.layers import Layer
 from perceptron_torch.learning.scaling import Part, measure
 from perceptron_torch.learning.starts import is_deep, set_parameters
@@ -119,8 +118,7 @@ def _points(dataset: Dataset) -> dict[str, Any]:
 def _in_file_units(model: Model, parameters: Sequence[Tensor] = ()) -> Layer:
     """A copy of the layer, with these parameters if given, that takes rows as the file has them."""
     layer, scaling = copy.deepcopy(model.layer).double(), model.preprocessing.scaling
-    standardizer = Standardizer(scaling.center, 1 / scaling.scale)
-    set_parameters(layer, standardizer.to_raw(parameters or list(layer.parameters())))
+    set_parameters(layer, scaling.to_raw(parameters or list(layer.parameters())))
     return layer
 
 
@@ -132,11 +130,10 @@ def _weight_lines(model: Model, dataset: Dataset) -> Iterator[Sequence[Any]]:
     """
     about, names = model.preprocessing, model.preprocessing.feature_names
     (weight, bias), changes = model.layer.parameters(), _usual_changes(dataset)
-    standardizer = Standardizer(about.scaling.center, 1 / about.scaling.scale)
     most = max(_FEWEST_WEIGHTS_A_CLASS, _MOST_WEIGHTS_LISTED // len(weight))
     yield "class", "feature", "weight", "effect"
     for unit, label in enumerate(about.classes.values[-len(weight) :]):
-        raw, raw_bias = (t.numpy() for t in standardizer.to_raw([weight[[unit]], bias[[unit]]]))
+        raw, raw_bias = (t.numpy() for t in about.scaling.to_raw([weight[[unit]], bias[[unit]]]))
         effects = weight[unit].detach().numpy() * changes
         yield label, "(bias)", float(f"{raw_bias[0]:.7g}"), 0.0
         for place in pictures.largest(np.abs(effects), most):

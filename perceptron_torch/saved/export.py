@@ -18,10 +18,8 @@ class _Graph(nn.Module):
     def __init__(self, model: Model) -> None:
         super().__init__()
         self.model, self.layer = model, copy.deepcopy(model.layer).cpu().float()
-        about = model.preprocessing
-        self.fill = nn.Buffer(about.fill.float())
-        self.center = nn.Buffer(about.scaling.center.float())
-        self.scale = nn.Buffer(about.scaling.scale.float())
+        scaling = model.preprocessing.scaling
+        self.center, self.scale, self.fill = (nn.Buffer(t.float()) for t in vars(scaling).values())
 
     def forward(self, features: Tensor) -> tuple[Tensor, ...]:
         filled = torch.where(features.isnan(), self.fill, features)

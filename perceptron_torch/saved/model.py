@@ -65,11 +65,11 @@ class Model:
         `classes` are the labels in the order of their units. `fill` (features,) stands in for
         missing values, and is zeros by default.
         """
-        scaling, zeros = Scaling.none(layer.in_features), torch.zeros(layer.in_features).double()
-        about = Preprocessing(Categories.of_array(classes), list(MISSING), scaling, zeros)
+        scaling = Scaling.none(layer.in_features)
+        about = Preprocessing(Categories.of_array(classes), list(MISSING), scaling)
         about.is_multi_label = is_multi_label
         if fill is not None:
-            about.fill.copy_(torch.as_tensor(fill))
+            scaling.fill.copy_(torch.as_tensor(fill))
         if feature_names is not None:
             features, labels = list(map(str, feature_names)), about.label_names
             while set(labels) & set(features):
@@ -144,7 +144,10 @@ class Model:
         return scoring.in_float64(self.layer, slabs, device if device.type == "cuda" else _CPU)
 
     def save(self, path: str | PathLike[str]) -> None:
-        parts = {"layer": self.layer.state_dict(), "preprocessing": self.preprocessing.tensors()}
+        parts = {
+            "layer": self.layer.state_dict(),
+            "preprocessing": vars(self.preprocessing.scaling),
+        }
         tensors = {
             f"{part}.{name}": value.cpu().contiguous()
             for part, state in parts.items()
@@ -251,7 +254,7 @@ def _restore(described: dict[str, Any], tensors: dict[str, Tensor]) -> Model:
     if (checksum or described["format_version"] != 1) and checksum != _checksum(described, tensors):
         raise ValueError("its checksum does not match")
     about = Preprocessing.restore(described["preprocessing"], under("preprocessing", tensors))
-    sizes = {len(tensor) for tensor in about.tensors().values()}
+    sizes = {len(tensor) for tensor in vars(about.scaling).values()}
     if sizes != {sum(column.width for column in about.columns) or about.features}:
         raise ValueError("its columns and its scaling differ in number")
     layer = KINDS[described["kind"]](

@@ -12,7 +12,6 @@ from perceptron_torch.data.raw import Matrix
 from perceptron_torch.data.schema.columns import NUMBER
 from perceptron_torch.data.schema.numbers import missing_numbers
 from perceptron_torch.inputs import rows
-from perceptron_torch.kernels.standardizer import Standardizer
 from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.scoring import layer_scores
@@ -61,7 +60,7 @@ def in_place(layer: Layer, about: Preprocessing, matrix: Matrix) -> Iterator[Ten
     if scaling.center.any() or (scaling.scale != 1).any():
         is_wide = matrix.x.element_size() == 8 or _largest_offset(about) > _MOST_FOR_FLOAT32
         bias = parameters[1:] or [weight.new_zeros(len(weight))]
-        folded = Standardizer(scaling.center, 1 / scaling.scale).to_raw([weight, *bias])
+        folded = scaling.to_raw([weight, *bias])
         parameters = [tensor.to(torch.float64 if is_wide else weight.dtype) for tensor in folded]
     if matrix.x.is_sparse_csr:
         rows.require_valid_sparse(matrix.x)
@@ -74,7 +73,9 @@ def in_place(layer: Layer, about: Preprocessing, matrix: Matrix) -> Iterator[Ten
                 matrix.require_usable(about.features)  # Names the row among all, not in the slab.
                 raise
             # For a model trained on a table, NaN is a missing value.
-            yield layer_scores(layer, x.where(~x.isnan(), about.fill.to(x.dtype)), parameters)
+            yield layer_scores(
+                layer, x.where(~x.isnan(), about.scaling.fill.to(x.dtype)), parameters
+            )
 
 
 def _largest_offset(about: Preprocessing) -> float:

@@ -1,6 +1,6 @@
 """Batches cut straight from a split's tensors, with no per-row work."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,40 +62,9 @@ class _RowsOnDisk(Rows):
         return self
 
 
-class Checked:
-    """A batch that is ready. Lightning leaves what it does not know where it is, and as it is."""
-
-    def __init__(self, batch: Batch) -> None:
-        self.batch = batch
-
-
-@dataclass(eq=False)
-class Batches:
-    """One rank's share of the rows, as a loader. Every rank gets the same number of batches.
-
-    Attributes:
-        most_rows: in a batch, for all ranks together.
-        has_equal_shares: repeat a few rows, so that each rank's batch is as long.
-        visits: the places to visit in this epoch. By default all, in turn.
-    """
-
-    rows: Rows
-    most_rows: int | None = None
-    has_equal_shares: bool = False
-    rank: int = 0
-    ranks: int = 1
-    visits: Callable[[], Tensor] | None = None
-
-    def __len__(self) -> int:
-        count, most = len(self.rows), self.most_rows or len(self.rows)
-        if isinstance(self.rows, _RowsOnDisk):
-            most = min(most, max(self.ranks, _BATCH_BYTES // rows.row_bytes(self.rows.batch.x)))
-        return max(1, min(-(-count // most), count // self.ranks))
-
-    def __iter__(self) -> Iterator[Checked]:
-        order = self.visits() if self.visits else torch.arange(len(self.rows))
-        for part in order.tensor_split(len(self)):
-            if self.has_equal_shares:
-                part = torch.cat([part, part[: -len(part) % self.ranks]])
-            parts = list(self.rows.read(part[self.rank :: self.ranks].contiguous()))
-            yield Checked(Batch.joined(parts) if parts else self.rows.batch.part(slice(0)))
+def batch_count(given: Rows, most_rows: int | None, ranks: int) -> int:
+    """The same for every rank. `most_rows` are for all ranks together."""
+    count, most = len(given), most_rows or len(given)
+    if isinstance(given, _RowsOnDisk):
+        most = min(most, max(ranks, _BATCH_BYTES // rows.row_bytes(given.batch.x)))
+    return max(1, min(-(-count // most), count // ranks))

@@ -51,7 +51,7 @@ def training_step(module: LightningModule, run: Training, batch: Batch, index: i
         optimizer.step()
         return not 0 <= trainer.max_steps <= trainer.global_step
 
-    is_watched = isinstance(method, SGDMethod) and not (run.fold and _needs_no_hooks(trainer))
+    is_watched = isinstance(method, SGDMethod) and not is_unwatched(trainer, run)
     with method.threads():
         run.learn(batch, descend if is_watched else None)
     if not is_watched:
@@ -77,8 +77,12 @@ def _loss_of(run: Training, method: SGDMethod, batch: Batch) -> Tensor | None:
     return None
 
 
-def _needs_no_hooks(trainer: Trainer) -> bool:
-    """Whether nobody watches single steps, around which Lightning's hooks would add a third."""
+def is_unwatched(trainer: Trainer, run: Training) -> bool:
+    """Whether nobody looks at the layer between epochs, or at single steps.
+
+    Lightning's hooks around each step would add a third to the time.
+    """
     is_plain = trainer.world_size == 1 and trainer.precision == "32-true" and trainer.max_steps < 0
     callbacks = getattr(trainer, "callbacks", [])
-    return is_plain and all(isinstance(each, EpochBar | RunCheckpoint) for each in callbacks)
+    are_ours = all(isinstance(each, EpochBar | RunCheckpoint) for each in callbacks)
+    return run.fold is not None and is_plain and are_ours

@@ -14,7 +14,6 @@ from perceptron_torch.inputs.loaded import Loaded, main_output
 from perceptron_torch.layers import Layer
 from perceptron_torch.metrics import Quality, Tally
 from perceptron_torch.scoring import layer_scores
-from perceptron_torch.training.batches import Checked
 
 _SCORE_BYTES = 8 << 20
 
@@ -104,8 +103,6 @@ class EvaluatingModule(LightningModule):
             return main_output(loaded.through(self.encoder))
 
     def checked(self, batch: Any, is_training: bool = False) -> Batch:
-        if isinstance(batch, Checked):
-            return batch.batch
         loaded, layer = Loaded.of(batch), self.layer
         targets = rows.as_rows(loaded.required_targets())
         checked = Batch.checked(

@@ -1,12 +1,12 @@
 """Reading a user's loaders outside Lightning's loop, to measure their rows or to judge by them."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
 import torch
-from torch import Tensor
+from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, IterableDataset
 
 from perceptron_torch.inputs.batch import Batch
@@ -39,15 +39,7 @@ def validation_sample(module: EvaluatingModule, ranks: Ranks) -> Batch | None:
     trainer = module.trainer
     if not (trainer.enable_validation and trainer.num_val_batches):
         return None
-    loaders: Any = trainer.val_dataloaders
-    loaders = list(loaders.values()) if isinstance(loaders, dict) else loaders
-    is_several = isinstance(loaders, list | tuple) and all(map(_is_loader, loaders))
-    loader = next(iter(loaders), None) if is_several else loaders
+    loader = CombinedLoader(trainer.val_dataloaders, "sequential").flattened[0]
     if not can_be_read_again(loader):
         return None
     return sample_of(read(module, loader, trainer.num_val_batches[0]), ranks)
-
-
-def _is_loader(candidate: Any) -> bool:
-    is_batch = isinstance(candidate, Tensor | list | tuple | dict)
-    return isinstance(candidate, Iterable) and not is_batch

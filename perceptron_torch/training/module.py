@@ -81,7 +81,7 @@ class PerceptronModule(EvaluatingModule):
         mixing.require_interval(mix_every)
         self.method, self.mix_every, self.seed = method, mix_every, seed
         self._allows_idle_settings = earlier_formats.are_version_1_settings(settings)
-        self._is_restored = self._is_in_epoch = False
+        self._is_restored = self._is_in_epoch = self._is_layer_behind = False
         self._published: int | None = None  # The checksum of what the layer last received.
         if layer is not None:
             self._adopt(layer)
@@ -140,7 +140,7 @@ class PerceptronModule(EvaluatingModule):
         self._epochs_before, self._seconds_outside_epochs = len(self.history), 0.0
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
-        self._is_in_epoch = True
+        self._is_in_epoch = self._is_layer_behind = True
         with self._starting_over_on_error():
             checked = self.checked(batch, is_training=True)
             return drivers.training_step(self, self.run, checked, batch_idx)
@@ -156,7 +156,7 @@ class PerceptronModule(EvaluatingModule):
             self._close_epoch()
 
     def on_validation_start(self) -> None:
-        if self._is_in_epoch:
+        if self._is_layer_behind:
             self._publish()
 
     def on_validation_end(self) -> None:
@@ -192,7 +192,7 @@ class PerceptronModule(EvaluatingModule):
             warnings.warn(NO_BETTER_THAN_GUESSING, stacklevel=1)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        if self._is_in_epoch:
+        if self._is_layer_behind:
             self._publish()  # In place, so the checkpoint's state dict sees it.
         checkpoint["perceptron"] = {
             "format_version": checkpoints.CHECKPOINT_VERSION,
@@ -283,7 +283,8 @@ class PerceptronModule(EvaluatingModule):
         self._is_in_epoch, run = False, self.run
         with self._starting_over_on_error(), self._learners_threads():
             measure = run.end_epoch(self._training_rows)
-            self._publish()
+            if not drivers.is_unwatched(self.trainer, run):
+                self._publish()
         earlier = self.history[-1]["seconds"] if self.history else 0
         seconds = earlier + time.perf_counter() - self._began
         record = {"epoch": run.stopping.epochs, "seconds": seconds}
@@ -293,6 +294,7 @@ class PerceptronModule(EvaluatingModule):
         self.history.append(record)
 
     def _publish(self) -> None:
+        self._is_layer_behind = False
         if self.run.learner.rows_learned:
             set_parameters(self.layer, self.run.kept())
             self._published = checksum(self.layer.parameters())
@@ -314,6 +316,6 @@ class PerceptronModule(EvaluatingModule):
         try:
             yield
         except ValueError:
-            self._is_in_epoch = False
+            self._is_in_epoch = self._is_layer_behind = False
             self._start_anew()
             raise

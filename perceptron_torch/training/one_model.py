@@ -32,7 +32,7 @@ from perceptron_torch.learning.starts import new_layer, set_parameters
 from perceptron_torch.metrics import Quality, Tally
 from perceptron_torch.saved.model import Model
 from perceptron_torch.scoring import layer_scores
-from perceptron_torch.training.batches import Batches, rows_of
+from perceptron_torch.training.batches import batch_count, rows_of
 from perceptron_torch.training.module import PerceptronModule
 from perceptron_torch.training.settings import ModelSettings
 
@@ -98,9 +98,7 @@ class ModelJob:
             trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
         finally:
             # Lightning's objects refer to each other, and so would keep the rows for long.
-            del module.job
-            for batches in filter(None, (trainer.train_dataloader, trainer.val_dataloaders)):
-                vars(batches).clear()
+            module.job = module.validation_rows = module.visits = None
         if not module.history:
             raise ValueError("the trainer's limits left no epoch to run")
         run = module.run
@@ -193,9 +191,14 @@ class ModelJob:
 
 
 class _JobModule(PerceptronModule):
-    """Has all of a job's rows at hand, and so holds some out and makes its own batches."""
+    """Has all of a job's rows at hand, and so holds some out and makes its own batches.
 
-    job: ModelJob
+    Its loaders give only each batch's number.
+    """
+
+    job: Any
+    validation_rows: Any
+    visits: Any  # The places of this epoch's batches.
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
@@ -203,15 +206,30 @@ class _JobModule(PerceptronModule):
         with self._outside_epochs():
             self.run.begin(train)
 
-    def train_dataloader(self) -> Batches:
-        fold, is_sgd = self.run.fold, self.method == "sgd"
-        assert fold is not None
-        rank, ranks = self.global_rank, self.trainer.world_size
-        return Batches(fold.rows, self.job.rows_in_batch, is_sgd, rank, ranks, fold.visits)
+    def train_dataloader(self) -> range:
+        return range(batch_count(self._fold.rows, self.job.rows_in_batch, self.trainer.world_size))
 
-    def val_dataloader(self) -> Batches:
-        validation = rows_of(self.job.dataset.validation, self.job.units, self.device, FILE_ORDER)
-        return Batches(validation, rank=self.global_rank, ranks=self.trainer.world_size)
+    def val_dataloader(self) -> range:
+        split = self.job.dataset.validation
+        self.validation_rows = rows_of(split, self.job.units, self.device, FILE_ORDER)
+        return range(batch_count(self.validation_rows, None, self.trainer.world_size))
+
+    def checked(self, number: int, is_training: bool = False) -> Batch:
+        """This rank's share of that batch."""
+        ranks = self.trainer.world_size
+        if is_training:
+            if number == 0:
+                self.visits = self._fold.visits().tensor_split(len(self.train_dataloader()))
+            source, places = self._fold.rows, self.visits[number]
+            if self.method == "sgd":  # A few rows are repeated, so that all take as many steps.
+                places = torch.cat([places, places[: -len(places) % ranks]])
+        else:
+            source, count = self.validation_rows, batch_count(self.validation_rows, None, ranks)
+            places = torch.arange(
+                number * len(source) // count, (number + 1) * len(source) // count
+            )
+        parts = list(source.read(places[self.global_rank :: ranks].contiguous()))
+        return Batch.joined(parts) if parts else source.batch.part(slice(0))
 
     def on_fit_end(self) -> None:
         super().on_fit_end()
@@ -226,5 +244,8 @@ class _JobModule(PerceptronModule):
         """That was done in `on_fit_start`, since Lightning asks for the loaders in between."""
 
     def _training_rows(self) -> Iterator[Batch]:
-        assert self.run.fold is not None
-        return self.run.fold.rows.read()
+        return self._fold.rows.read()
+
+    @property
+    def _fold(self) -> Any:
+        return self.run.fold

@@ -6,6 +6,7 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 
 from perceptron_torch.data.dataset import Source, load_dataset
+from perceptron_torch.data.settings import as_list
 from perceptron_torch.earlier_formats.rows import EarlierSource
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
@@ -80,8 +81,8 @@ class RecordedRun:
         own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": self._saver}
         callbacks = [callback for key, callback in own.items() if given.get(key) is not False]
         return given | {
-            "callbacks": [*callbacks, *_as_list(given.get("callbacks"))],
-            "plugins": [*_as_list(given.get("plugins")), AtomicCheckpointIO()],
+            "callbacks": [*callbacks, *as_list(given.get("callbacks"))],
+            "plugins": [*as_list(given.get("plugins")), AtomicCheckpointIO()],
         }
 
     def _record(self) -> None:
@@ -113,7 +114,3 @@ class RecordedRun:
             "rows": {name: len(split) for name, split in dataset.splits.items()},
         }
         files.write_json(home / "metrics.json", metrics)
-
-
-def _as_list(given: Any) -> list[Any]:
-    return list(given) if isinstance(given, list | tuple) else [given] if given else []

@@ -25,6 +25,10 @@ class Column:
     decimal: str = "."
     marks: str = ""  # Which of ".", "," and "%" its numbers were written with.
 
+    def describe(self) -> dict[str, Any]:
+        """`asdict`, without its slow copy of every term."""
+        return {key: getattr(value, "__dict__", value) for key, value in vars(self).items()}
+
     @classmethod
     def restore(cls, described: dict[str, Any]) -> Self:
         kinds = {"categories": Categories, "vocabulary": Vocabulary}

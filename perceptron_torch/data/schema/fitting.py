@@ -37,7 +37,12 @@ class FittedColumn:
     column: Column
     values: Any = None  # Of all rows: numbers, category numbers, or sparse rows for text.
     notes: list[str] = field(default_factory=list)
-    seen: Any = None  # The numbers of the training rows, without the missing ones.
+
+
+def present(values: np.ndarray, index: np.ndarray) -> np.ndarray:
+    """The numbers of these rows, without the missing ones."""
+    values = values[index]
+    return values[~np.isnan(values)]
 
 
 def chosen_roles(table: Table, settings: DataSettings) -> tuple[dict[int, str], bool]:
@@ -201,14 +206,13 @@ class ColumnFitter:
         return FittedColumn(Column(name, CATEGORY, categories), places, categories.doubts(name))
 
     def _fit_numbers(self, position: int, column: Column, values: np.ndarray) -> FittedColumn:
-        seen = values[self.train]
-        seen = seen[~np.isnan(seen)]
+        seen = present(values, self.train)
         if (seen == seen[:1]).all():
             role = columns.CONSTANT if len(seen) else columns.EMPTY
             return FittedColumn(Column(column.name, role))
         if len(seen) > 10 and len(self.table.columns) > 2 and self._numbers_rows(position, values):
             return FittedColumn(Column(column.name, IDENTIFIER))
-        return FittedColumn(column, values, seen=seen)
+        return FittedColumn(column, values)
 
     def _numbers_rows(self, position: int, values: np.ndarray) -> bool:
         """In a file sorted by class, a row number would give the label away."""

@@ -196,7 +196,7 @@ class Matcher:
     def _require_no_labels(self, table: Table, places: Places) -> None:
         """A table that lacks its id but has its label is as wide as one the other way round."""
         end = 0 if self.columns[0].role == LABEL else -1
-        position, mean = places.features[end], float(self.about.fill[end])
+        position, mean = places.features[end], float(self.about.scaling.fill[end])
         cells = numbers.distinct(table.columns[position][:1000])[1]
         if len(table) < 10 or (self._classes(cells) < 0).any():
             return
