@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
 from typing import Any, Literal
 
 import torch
@@ -117,17 +116,23 @@ class PerceptronRule(Optimizer):
 
         units, features = weights.weight.shape
 
-        with ExitStack() as undo, mixing.mixed_afterwards(weights, is_mixing):
-            batch = Batch.checked(
-                inputs, targets, sample_weight, order, features=features, units=units
-            )
-            margin = 0.0
-            if group["margin"] == "auto":
-                means = changes["margin"] = _running_means(state.get("margin", {}), batch)
-                margin = MARGIN * 2 * means["typical_length"] * means["mean_row_weight"]
-            columns = slice(None) if is_mixing else weights.columns_within_reach(batch.x)
-            undo.push(_undo_for(weights, columns))
-            outcome = kernels.run(batch, weights, self._rule(margin), group["backend"])
+        saved = []
+        try:
+            with mixing.mixed_afterwards(weights, is_mixing):
+                batch = Batch.checked(
+                    inputs, targets, sample_weight, order, features=features, units=units
+                )
+                margin = 0.0
+                if group["margin"] == "auto":
+                    means = changes["margin"] = _running_means(state.get("margin", {}), batch)
+                    margin = MARGIN * 2 * means["typical_length"] * means["mean_row_weight"]
+                reach = weights.within_reach(None if is_mixing else batch.x)
+                saved = [(t, at, t.clone() if at is ... else t[at]) for t, at in reach]
+                outcome = kernels.run(batch, weights, self._rule(margin), group["backend"])
+        except BaseException:
+            for tensor, at, values in saved:
+                tensor[at] = values
+            raise
         self._keep(weights, changes)
         return outcome.updates()
 
@@ -226,15 +231,3 @@ def _running_means(earlier: dict[str, Any], batch: Batch) -> dict[str, Any]:
 def _lasting_copy(tensor: Tensor) -> Tensor:
     with torch.inference_mode(False):
         return tensor.detach().clone()
-
-
-def _undo_for(weights: Weights, columns: slice | Tensor) -> Callable[..., None]:
-    """An `__exit__` that after an error puts back these `columns`, and the bias."""
-    parts = [(t, (..., columns) if t.dim() == 2 else ...) for t in weights.named().values()]
-    saved = [tensor[index].clone() for tensor, index in parts]
-
-    def undo(error: type[BaseException] | None, *_: Any) -> None:
-        for (tensor, index), values in zip(parts, saved, strict=True) if error else ():
-            tensor[index] = values
-
-    return undo

@@ -286,7 +286,7 @@ def test_a_row_of_totals_is_pointed_out(cli):
 def test_columns_fitted_on_threads_give_the_same_schema_and_the_first_fault(monkeypatch):
     content = "a,b,c,y\n" + as_csv(*X.T, Y)
     alone = fit(content)[0].preprocessing.describe()
-    monkeypatch.setattr(fitting, "_ROWS_FOR_THREADS", 1)
+    monkeypatch.setattr("perceptron_torch.kernels.threads._ROWS_FOR_A_THREAD", 1)
     monkeypatch.setattr(fitting, "available", lambda: 3)
     assert fit(content)[0].preprocessing.describe() == alone
     with pytest.raises(ValueError, match="column 'b', data row 121"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import astuple, dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,7 @@ from perceptron_torch.data.settings import DataSettings
 from perceptron_torch.data.splitting import Split, fold_numbers, hold_out
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.limits import require_enough_entries, require_model_size
+from perceptron_torch.kernels.threads import for_columns
 from perceptron_torch.learning.scaling import Moments, Part, measure
 from perceptron_torch.output import text
 
@@ -216,11 +216,15 @@ def load_dataset(settings: DataSettings, seed: int = 0, source: type[Source] = S
 
 def _moments_of_columns(columns: list[np.ndarray], train: np.ndarray) -> Moments:
     """Missing values leave columns of different lengths. Those of one length make a matrix."""
-    lengths = np.array([len(train) - np.isnan(values)[train].sum() for values in columns])
+    lengths = np.array(for_columns(lambda each: len(present(each, train)), columns, len(train)))
     figures = np.empty((3, len(columns)))
+
+    def measure_together(places: np.ndarray) -> None:
+        x = torch.from_numpy(np.column_stack([present(columns[at], train) for at in places]))
+        figures[:, places] = astuple(measure(lambda: [Part(x)]))
+
     for length in np.unique(lengths):
         alike = np.flatnonzero(lengths == length)
         for part in rows.slabs(len(alike), 8 * length):
-            x = np.column_stack([present(columns[at], train) for at in alike[part]])
-            figures[:, alike[part]] = astuple(measure(partial(list, [Part(torch.from_numpy(x))])))
+            measure_together(alike[part])
     return Moments(*figures)

@@ -13,6 +13,7 @@ from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, TEXT, Column
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.targets import unit_count
+from perceptron_torch.kernels.threads import for_columns
 
 Features = Matrix | list[Any]
 """An array's rows, or for each feature column of a table its numbers, codes or sparse rows."""
@@ -81,14 +82,16 @@ class Preprocessing:
             return scaling.apply(features.x, torch.from_numpy(index), dtype)
         fill, center, scale = scaling.fill.numpy(), scaling.center.numpy(), scaling.scale.numpy()
         columns = [column for column in self.as_columns() if column.is_feature]
-        blocks, start, is_sparse = [], 0, self.is_sparse
-        for column, values in zip(columns, features, strict=True):
-            values = values[index]
+        starts, is_sparse = np.cumsum([0, *(column.width for column in columns)]), self.is_sparse
+
+        def block(at: int) -> Any:
+            column, values, start = columns[at], features[at][index], starts[at]
             if column.role == NUMBER and scaled:
                 values[np.isnan(values)] = fill[start]
                 values = (values - center[start]) / scale[start]
-            blocks.append((column.sparse if is_sparse else column.dense)(values, dtype))
-            start += column.width
+            return (column.sparse if is_sparse else column.dense)(values, dtype)
+
+        blocks = for_columns(block, range(len(columns)), len(index))
         if is_sparse:
             from scipy.sparse import hstack
 

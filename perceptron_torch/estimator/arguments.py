@@ -108,13 +108,15 @@ def label_positions(y: np.ndarray, classes: np.ndarray) -> np.ndarray:
         places = {label: place for place, label in enumerate(classes.tolist())}
         indices = np.fromiter((places.get(label, -1) for label in y.tolist()), np.int32, len(y))
         known = indices >= 0
+    elif y.dtype.kind in "iu" and np.array_equal(classes, np.arange(len(classes))):
+        indices, known = y, (y >= 0) & (y < len(classes))
     else:
-        indices = np.searchsorted(classes[:-1], y).astype(np.int32)
+        indices = np.searchsorted(classes[:-1], y)
         known = classes[indices] == y
     if not known.all():
         stranger = y[~known][:1].tolist()[0]
         raise ValueError(f"y has the label {stranger!r}, which is not among the classes {classes}")
-    return indices
+    return indices if len(classes) == 2 else indices.astype(np.int32, copy=False)
 
 
 def declared_classes(estimator: Any, classes: Any, y: np.ndarray) -> np.ndarray:

@@ -25,6 +25,7 @@ from perceptron_torch.learning.calibration import NO_BETTER_THAN_GUESSING
 from perceptron_torch.learning.folds import Rows
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.orders import Orders
+from perceptron_torch.learning.scaling import measure
 from perceptron_torch.learning.settings import (
     CommonSettings,
     OrderSettings,
@@ -283,8 +284,8 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
             self._means, self._deviations = profile.moments.mean, profile.moments.deviation
         elif self._means is None and len(batch) and not batch.x.is_sparse_csr:
             # The exact rule measures nothing, and is not to be slowed down by a pass for this.
-            some = batch.gathered(Orders(0).sample(len(batch), 1024)).x.cpu().double().numpy()
-            self._means, self._deviations = some.mean(axis=0), some.std(axis=0)
+            moments = measure(lambda: [batch.part(Orders(0).sample(len(batch), 1024))])
+            self._means, self._deviations = moments.mean, moments.deviation
 
     def _scores(self, X: Any, classify: bool = False) -> Tensor:
         """On the CPU. With `classify`, the class indices."""

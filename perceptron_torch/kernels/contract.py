@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -116,11 +116,12 @@ class Weights:
         # In one pass, which keeps the weight's layout.
         return [value.addcdiv(lag, value.new_full((), -count)) for value, lag in pairs]
 
-    def columns_within_reach(self, x: Tensor) -> slice | Tensor:
-        """The features whose weights the rows `x` can change; a few wide sparse rows reach few."""
-        if x.is_sparse_csr and 8 * len(x.values()) < x.shape[1]:
-            return x.col_indices().to(self.weight.device)
-        return slice(None)
+    def within_reach(self, x: Tensor | None) -> list[tuple[Tensor, Any]]:
+        """Each tensor, and the index of what rows `x` can change. Wide sparse ones reach little."""
+        index: Any = ...
+        if x is not None and x.is_sparse_csr and 8 * len(x.values()) < x.shape[1]:
+            index = ..., x.col_indices().to(self.weight.device)
+        return [(t, index if t.dim() == 2 else ...) for t in self.last() + self.lags()]
 
 
 def needs_update(lead: float, margin: float, loses_tie: int, has_margin: int) -> int:

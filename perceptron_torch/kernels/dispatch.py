@@ -172,9 +172,7 @@ def _is_laid_out(weights: Weights, x: Tensor) -> bool:
 
 
 def _stayed_finite(weights: Weights, x: Tensor) -> bool:
-    columns, tensors = weights.columns_within_reach(x), weights.last() + weights.lags()
-    if isinstance(columns, Tensor):
-        tensors = [tensor[:, columns] if tensor.dim() == 2 else tensor for tensor in tensors]
+    tensors = [tensor if at is ... else tensor[at] for tensor, at in weights.within_reach(x)]
     if not weights.weight.is_cpu:
         return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
     return all(np.isfinite(tensor.numpy()).all() for tensor in tensors)

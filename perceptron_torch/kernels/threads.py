@@ -1,16 +1,17 @@
 """Our own threads, and sharing the cores with torch's."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 T = TypeVar("T")
+_ROWS_FOR_A_THREAD = 20_000
 _reserved: ContextVar[int | None] = ContextVar("reserved", default=None)
 
 
@@ -48,6 +49,18 @@ def in_threads(work: Callable[[int], T], count: int) -> list[T]:
     finally:
         wait(others)  # Even on Ctrl-C: nothing may write once the caller has undone the step.
     return [first, *(other.result() for other in others)]
+
+
+def for_columns(work: Callable[[Any], T], columns: Sequence[Any], rows: int) -> list[T]:
+    """`map`, with long columns sharing the cores. The first with a fault still raises its error."""
+    count = min(available(), 1 + rows // _ROWS_FOR_A_THREAD)
+    parts = split(len(columns), count)
+    done = in_threads(lambda thread: list(map(work, columns[parts[thread]])), count)
+    return [result for part in done for result in part]
+
+
+def split(count: int, parts: int) -> list[slice]:
+    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]
 
 
 def read_ahead(items: Iterator[T]) -> Iterator[T]:

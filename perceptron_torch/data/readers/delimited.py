@@ -108,7 +108,10 @@ def _columns(text: str, delimiter: str, width: int, lines: Lines) -> list[Any]:
                 ignore_empty_lines=width > 1,
                 invalid_row_handler=on_other_width,
             ),
-            arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string())),
+            # Python has just encoded the text, so it needs no check.
+            arrow_csv.ConvertOptions(
+                column_types=dict.fromkeys(names, pa.string()), check_utf8=False
+            ),
         ).columns
     except pa.ArrowInvalid:
         if not ragged:

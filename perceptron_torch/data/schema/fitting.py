@@ -1,7 +1,6 @@
 """What to do with each column of a table, decided from its training rows."""
 
 import re
-from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,11 +14,10 @@ from perceptron_torch.data.schema.columns import CATEGORY, IDENTIFIER, LABEL, NU
 from perceptron_torch.data.schema.words import Vocabulary, are_sentences
 from perceptron_torch.data.settings import DataSettings, as_list
 from perceptron_torch.inputs.limits import MAX_TERMS
-from perceptron_torch.kernels.threads import available, in_threads
+from perceptron_torch.kernels.threads import for_columns
 from perceptron_torch.output import text
 
 MAX_CATEGORIES = 256
-_ROWS_FOR_THREADS = 20_000
 _FREE_WEIGHTS, _WEIGHTS_A_CHARACTER, _FEWEST_TERMS = 8_000_000, 10, 10_000
 
 _ID_NAME = re.compile(r"(?i:(.*[ _.-])?id|index|unnamed: 0|row([ _]?(no|number))?)|.*[a-z]I[Dd]")
@@ -85,11 +83,11 @@ class ColumnFitter:
         self._sample_rows = np.random.default_rng(0).integers(len(self.table), size=32).tolist()
         self._shares = {at: self._number_share(cells[at]) for at in positions}
         numeric = [at for at in positions if self._shares[at] > 0.5 and at not in self.roles]
-        marks = self._for_each(lambda at: numbers.proven_mark(cells[at]), numeric)
+        marks = for_columns(numbers.proven_mark, [cells[at] for at in numeric], len(self.table))
         self._proofs = dict(zip(numeric, marks, strict=True))
         proven = set(self._proofs.values()) - {None}
         self._common_mark = proven.pop() if len(proven) == 1 else None
-        fitted = self._for_each(self._fit_column, positions)
+        fitted = for_columns(self._fit_column, positions, len(self.table))
         texts = [at for at in positions if fitted[at].column.role == TEXT]
         for at in texts:
             column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
@@ -104,13 +102,6 @@ class ColumnFitter:
         needed = (each.column for each in fitted if each.column.width or each.column.role == LABEL)
         self.table.find_all([column.name for column in needed])
         return fitted
-
-    def _for_each(self, work: Callable[[int], Any], positions: Sequence[int]) -> list[Any]:
-        """Long columns share the cores. The first column with a fault still raises its error."""
-        threads = min(available(), 1 + len(self.table) // _ROWS_FOR_THREADS)
-        parts = np.array_split(np.array(positions, int), threads)
-        done = in_threads(lambda thread: list(map(work, parts[thread].tolist())), threads)
-        return [result for part in done for result in part]
 
     def _most_terms(self, texts: list[str]) -> int:
         """With many classes, the rarest terms of a little text would cost gigabytes."""

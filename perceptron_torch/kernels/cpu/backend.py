@@ -15,7 +15,7 @@ from perceptron_torch.kernels.cpu.dense import TILE_ROWS, TILE_UNITS, Standardiz
 from perceptron_torch.kernels.cpu.sparse import Csr
 from perceptron_torch.kernels.cpu.vectors import CONVERTS_FLOAT16, VECTOR_BYTES
 from perceptron_torch.kernels.standardizer import Standardizer
-from perceptron_torch.kernels.threads import available, in_threads
+from perceptron_torch.kernels.threads import available, in_threads, split
 
 # In multiply-adds: what a thread must be given before waking it pays, for a call and a block.
 MIN_WORK_PER_THREAD = 10_000_000
@@ -175,7 +175,3 @@ def _block_for(x: Tensor, weight: np.ndarray) -> tuple[int, np.ndarray]:
 def thread_count(x: Tensor, count: int, units: int) -> int:
     work = _entries(x, count) * units * (8 if x.is_sparse_csr else 1)
     return max(1, min(available(), work // MIN_WORK_PER_THREAD))
-
-
-def split(count: int, parts: int) -> list[slice]:
-    return [slice(count * part // parts, count * (part + 1) // parts) for part in range(parts)]

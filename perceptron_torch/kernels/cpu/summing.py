@@ -12,7 +12,7 @@ from perceptron_torch.kernels.cpu import backend
 from perceptron_torch.kernels.cpu.compiling import compiled, helper
 from perceptron_torch.kernels.cpu.vectors import I64, Array, Vectors, emitted, later_place
 from perceptron_torch.kernels.sums import Sums, Window
-from perceptron_torch.kernels.threads import in_threads
+from perceptron_torch.kernels.threads import in_threads, split
 
 _ROWS_AT_ONCE = 8  # Their sums stay in registers.
 
@@ -27,7 +27,7 @@ def column_sums(x: Tensor, order: Tensor, window: Window) -> Sums:
         copies = (s.to(like.dtype).clone(memory_format=torch.contiguous_format) for s in slabs)
         return reduce(Sums.plus, (column_sums(c, torch.arange(len(c)), window) for c in copies))
     arrays, places, bounds = backend.as_arrays(x), order.numpy(), np.stack(window[:3])
-    shares = backend.split(len(places), backend.thread_count(x, len(places), units=4))
+    shares = split(len(places), backend.thread_count(x, len(places), units=4))
 
     def add_share(thread: int) -> Sums:
         sums = Sums(*(table := np.zeros((len(Sums._fields), x.shape[1]))))
