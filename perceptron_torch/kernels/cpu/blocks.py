@@ -41,13 +41,10 @@ def score_block(
             unit = last - TILE_UNITS  # One overlapping wide tile beats several narrow ones.
         is_wide = unit + TILE_UNITS <= last
         for place in range(start, stop, TILE_ROWS):
-            ahead, line = place + distance, place - start
-            if is_wide and is_first:
-                dense.first_wide_tile(x, order, place, ahead, weight, bias, unit, scores, line)
-            elif is_wide:
+            # Only the first tile of units requests new rows, for all the others.
+            ahead, line = place + distance * is_first, place - start
+            if is_wide:
                 dense.wide_tile(x, order, place, ahead, weight, bias, unit, scores, line)
-            elif is_first:
-                dense.first_narrow_tile(x, order, place, ahead, weight, bias, unit, scores, line)
             else:
                 dense.narrow_tile(x, order, place, ahead, weight, bias, unit, scores, line)
         unit += TILE_UNITS if is_wide else 1
@@ -75,7 +72,7 @@ def rescore(
     if hasattr(x, "columns"):
         return
     for later in range(place + 1, span[1], TILE_ROWS):
-        dense.narrow_tile(x, order, later, 0, weight, bias, unit, scores, later - span[0])
+        dense.narrow_tile(x, order, later, later, weight, bias, unit, scores, later - span[0])
 
 
 @helper
