@@ -274,23 +274,28 @@ def test_tf32_stays_off_until_the_last_thread_is_done():
         assert CUDA.allow_tf32
 
 
-@pytest.mark.parametrize(
-    ("count", "features", "units", "multiclass"),
-    [
-        (4096, 1024, 1024, "joint"),
-        (1100, 8, 4096, "ovr"),
-        (9, 2, 1_000_000, "joint"),
-        (20, 1_000_000, 2, "joint"),
-        (9, 2, 1_000_000, "ovr"),
-        (4, 8192, 8192, "joint"),
-    ],
-)
-def test_workspace_is_bounded(count, features, units, multiclass):
+LARGE_SHAPES = [
+    (4096, 1024, 1024, "joint"),
+    (1100, 8, 4096, "ovr"),
+    (9, 2, 1_000_000, "joint"),
+    (20, 1_000_000, 2, "joint"),
+    (9, 2, 1_000_000, "ovr"),
+    (4, 8192, 8192, "joint"),
+]
+
+
+def workspace_bytes(count, features, units, rule, name):
     x, y = torch.randn(count, features), torch.randint(units, (count,))
     weights = zero_weights(units, features)
     batch = Batch.checked(x, y, features=features, units=units)
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
-        kernels.run(batch, weights, Rule(0, None, multiclass), "torch")
+        kernels.run(batch, weights, rule, name)
     changes = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
     in_use = torch.tensor([e.nbytes() for e in sorted(changes, key=lambda e: e.start_ns())])
-    assert 1 << 20 < in_use.cumsum(0).max() < 256 << 20
+    return in_use.cumsum(0).max()
+
+
+@pytest.mark.parametrize(("count", "features", "units", "multiclass"), LARGE_SHAPES)
+def test_workspace_is_bounded(count, features, units, multiclass):
+    used = workspace_bytes(count, features, units, Rule(0, None, multiclass), "torch")
+    assert 1 << 20 < used < 256 << 20

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 from problems import Problem, assert_same_bits
-from test_fixed_point import train
+from test_fixed_point import train, workspace_bytes
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
@@ -48,6 +48,9 @@ def interpret():
             for row_dtype in torch.float16, torch.bfloat16, torch.int8:
                 check(replace(problem, row_dtype=row_dtype))
             check_bad_numbers(problem)
+            with torch.autocast("cpu"):  # bfloat16 would round these products.
+                actual = problem.train(backend="triton", prepare=lambda x: 129 * x)
+            assert_same_bits(actual, problem.train(prepare=lambda x: 129 * x))
         for units, mode in MODES:
             x, y, _, _ = Problem(40, 9, units, mode).data()
             job = x, y, units, Rule(0.25, 2, "ovr" if mode == "ovr" else "joint", noise=4)
@@ -95,6 +98,14 @@ def compile_launches():
     scan = compiled(many_classes, 80)["scan_joint"]
     first_store = scan.index("st.global")
     assert "bar.sync" in scan[scan.rindex("ld.global", 0, first_store) : first_store]
+    check_workspace()
+
+
+def check_workspace():
+    """Of torch's operations around the scans, which allocate nothing themselves."""
+    with mock.patch.object(JITFunction, "run"):
+        for shape in (9000, 1024, 1024), (70, 1_000_000, 2), (70, 2, 100_000):
+            assert 1 << 20 < workspace_bytes(*shape, Rule(0.5, noise=1), "triton") < 512 << 20
 
 
 def compiled(problem, capability):

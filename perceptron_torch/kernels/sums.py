@@ -54,9 +54,7 @@ def plain_sums(x: Tensor, window: Window) -> Sums:
     counts = (x == given) | window.clips
     offsets = (x - origin) * counts + 0 * given
     sums = [counts, counts & (x != 0), offsets, offsets.square()]
-    lowest, highest = (
-        x.where(counts, torch.inf).amin(dim=0),
-        x.where(counts, -torch.inf).amax(dim=0),
-    )
+    lowest = x.where(counts, torch.inf).amin(dim=0)
+    highest = x.where(counts, -torch.inf).amax(dim=0)
     stacked = torch.stack([*(each.sum(dim=0, dtype=dtype) for each in sums), lowest, highest])
     return Sums(*stacked.cpu().double().numpy())

@@ -53,23 +53,19 @@ class Job(NamedTuple):
 
 
 @helper
-def _step_size(job: Job, place: int) -> Any:
-    if len(job.row_weights):
-        return job.full_step * job.row_weights[job.order[place]]
-    return job.full_step
-
-
-@helper
 def _first_draw(job: Job, place: int) -> Any:
     return np.uint64(job.first_draw + place * job.all_units) % np.uint64(PERIOD)
 
 
 @helper
-def _move(job: Job, place: int, unit: int, step: Any) -> None:
-    """Move `unit` towards the row at `place`, or with a negative `step` away from it."""
-    row = job.order[place]
-    if len(job.row_weights) and job.row_weights[row] == 0:
-        return
+def _move(job: Job, place: int, unit: int, sign: Any) -> None:
+    """Move `unit` towards the row at `place`, or with a `sign` of -1 away from it."""
+    step = sign * job.full_step
+    if len(job.row_weights):
+        row_weight = job.row_weights[job.order[place]]
+        if row_weight == 0:
+            return
+        step *= row_weight
     job.updated[place] = True
     if job.has_bias:
         job.bias[unit] += step
@@ -104,7 +100,7 @@ def scan_one_unit(job: Job) -> bool:
             if not np.isfinite(lead):
                 return False
             if _needs_update(lead, job.margin, sign > 0, job.has_margin):
-                _move(job, place - 1, 0, sign * _step_size(job, place - 1))
+                _move(job, place - 1, 0, sign)
                 break
     return True
 
@@ -149,7 +145,7 @@ def scan_units(job: Job) -> bool:
                 lead = sign * scores[line, unit]
                 least = min(least, lead)
                 if job.joint or _needs_update(lead, job.margin, positive, job.has_margin):
-                    _move(job, place, unit, sign * _step_size(job, place))
+                    _move(job, place, unit, sign)
                     rescore(x, order, span, place, weight, bias, unit, scores)
                 unit = _next_suspect(job, line, unit + 1, label, rival, highest)
             if not job.joint:
