@@ -12,8 +12,6 @@ import pandas as pd
 import pytest
 from trained import fit, predict_text, small_blocks
 
-from perceptron_torch.data.schema import fitting
-
 RANDOM = np.random.default_rng(0)
 PRICES = RANDOM.integers(2, 20, 200) * 500 + 500
 AGES = RANDOM.integers(20, 60, 200)
@@ -287,7 +285,7 @@ def test_columns_fitted_on_threads_give_the_same_schema_and_the_first_fault(monk
     content = "a,b,c,y\n" + as_csv(*X.T, Y)
     alone = fit(content)[0].preprocessing.describe()
     monkeypatch.setattr("perceptron_torch.kernels.threads._ROWS_FOR_A_THREAD", 1)
-    monkeypatch.setattr(fitting, "available", lambda: 3)
+    monkeypatch.setattr("perceptron_torch.kernels.threads.available", lambda: 3)
     assert fit(content)[0].preprocessing.describe() == alone
     with pytest.raises(ValueError, match="column 'b', data row 121"):
         fit(content + "1,inf,inf,0\n")
