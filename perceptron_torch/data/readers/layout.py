@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow.compute as pc
 
 from perceptron_torch.data.raw import Table, name_key
-from perceptron_torch.data.schema.matching import Matcher, Signs
+from perceptron_torch.data.schema.matching import Matcher
 from perceptron_torch.data.schema.numbers import any_number, is_text, missing_keys
 from perceptron_torch.data.settings import MISSING, Columns, Format, as_list
 from perceptron_torch.output import text
@@ -76,7 +76,7 @@ def find_layout(rows: list[list[str]], request: Request, source: str) -> Layout:
     body = [row for row in rows[start + 1 :] if len(row) == width and any(row)]
     has_header, expected = request.format.header, request.expected
     if has_header is None:
-        has_header = _is_header(expected.signs(first) if expected else _signs(first, body, request))
+        has_header = expected.is_header(first) if expected else _is_header(first, body, request)
     if has_header is None:
         raise ValueError(
             f"{source}: the first row ({text.listed(first)}) could be a header or data with a "
@@ -107,22 +107,18 @@ def _is_new_word(cell: str, body: list[list[str]]) -> bool:
     return any_number(cell) is None and all(cell != row[0] for row in body)
 
 
-def _is_header(signs: Signs) -> bool | None:
-    """`None` is doubt."""
-    if not signs.data and 2 * signs.names + signs.novel > signs.familiar:
-        return True
-    return False if not signs.names and signs.data + signs.familiar > 2 * signs.novel else None
-
-
-def _signs(first: list[str], body: list[list[str]], request: Request) -> Signs:
-    """Weigh each first cell against the column below it."""
+def _is_header(first: list[str], body: list[list[str]], request: Request) -> bool | None:
+    """Weigh each first cell against the column below it. `None` is doubt."""
     labels = {name_key(label) for label in as_list(request.label) if isinstance(label, str)}
     if labels & set(map(name_key, first)):
-        return Signs(names=1)
+        return True
     if not body:
-        return Signs(names=1) if all(any_number(cell) is None for cell in first) else Signs(data=1)
+        return all(any_number(cell) is None for cell in first)
     absent = missing_keys(request.missing, among_numbers=True)
-    signs, numbers, has_fractions = Signs(), [], False
+    names = 0  # Words above numbers.
+    novel = 0  # The only value of its column that does not repeat.
+    familiar = 0  # Words that come again below.
+    numbers, has_fractions = [], False
     for cell, *column in zip(at_ends(first), *map(at_ends, body), strict=True):
         counts = Counter(other for other in map(str.casefold, column) if other not in absent)
         if cell.casefold() in absent or not counts:
@@ -131,22 +127,24 @@ def _signs(first: list[str], body: list[list[str]], request: Request) -> Signs:
         values = {other: value for other in some if (value := any_number(other)) is not None}
         if sum(some[other] for other in values) > sum(some.values()) / 2:
             number = any_number(cell)
-            signs.names += number is None and None in map(any_number, _LISTING.split(cell))
+            names += number is None and None in map(any_number, _LISTING.split(cell))
             numbers += [] if number is None else [number]
             has_fractions |= any(value % 1 for value in values.values())
             continue
         # In lists of labels, the labels repeat even where their combinations do not.
         counts = Counter(part for other in counts.elements() for part in _LISTING.split(other))
         if all(part in counts for part in _LISTING.split(cell.casefold())):
-            signs.familiar += 1
+            familiar += 1
         elif sum(count == 1 for count in counts.values()) <= counts.total() // 50:
-            signs.novel += 1
+            novel += 1
 
     # Numbers serve as names when they run in order: 0, 1, 2, or years, or wavelengths.
     steps = {b - a for a, b in pairwise(numbers)}
-    counts_up = steps == {1} and len(numbers) + signs.names > 2
-    if counts_up or (signs.novel and len(numbers) > 4 and (min(steps) > 0 or max(steps) < 0)):
-        signs.novel += numbers[0] == 0 and has_fractions
-    else:
-        signs.data = len(numbers)
-    return signs
+    counts_up = steps == {1} and len(numbers) + names > 2
+    is_series = counts_up or (novel and len(numbers) > 4 and (min(steps) > 0 or max(steps) < 0))
+    if is_series:
+        novel += numbers[0] == 0 and has_fractions
+    data = 0 if is_series else len(numbers)  # Values that can hardly be names.
+    if not data and 2 * names + novel > familiar:
+        return True
+    return False if not names and data + familiar > 2 * novel else None

@@ -31,16 +31,6 @@ class Places:
     labels: list[int]  # Empty if the table has none.
 
 
-@dataclass
-class Signs:
-    """How many cells of a file's first row speak for a header, and how many against."""
-
-    names: int = 0  # Words above numbers.
-    data: int = 0  # Values that can hardly be names.
-    novel: int = 0  # The only value of its column that does not repeat.
-    familiar: int = 0  # Words that come again below.
-
-
 class Matcher:
     def __init__(self, about: Preprocessing, label: Columns | None) -> None:
         """`label` is where the user says that the later table's label is."""
@@ -86,21 +76,21 @@ class Matcher:
             )
         return Places(features, labels or (own_labels if present == found else []))
 
-    def signs(self, row: list[str]) -> Signs:
-        """What the training columns say of a file's first row, which may be its only one."""
-        places = self._in_row(len(row))
+    def is_header(self, row: list[str]) -> bool | None:
+        """What the training columns say of a file's first (or only) row. `None` is doubt."""
         if self._has_names(row):
-            return Signs(names=1)
+            return True
+        places = self._in_row(len(row))
         if places is None:  # An error follows either way.
-            has_number = any(numbers.any_number(cell) is not None for cell in row)
-            return Signs(data=1) if has_number else Signs(names=1)
+            return all(numbers.any_number(cell) is None for cell in row)
         if len(row) > 2 and row == list(map(str, range(len(row)))):
-            return Signs()  # What pandas writes for columns without names.
+            return None  # What pandas writes for columns without names.
         pairs = zip(self.features, places.features, strict=True)
         suits = [(column.role, self._suits(column, row[at])) for column, at in pairs]
         classes = self._classes([row[at] for at in places.labels])
-        data = sum(is_suited for _, is_suited in suits) + int((classes >= 0).sum())
-        return Signs(names=suits.count((NUMBER, False)), data=data)
+        has_data = any(is_suited for _, is_suited in suits) or (classes >= 0).any()
+        has_word_for_number = (NUMBER, False) in suits
+        return None if has_word_for_number == has_data else has_word_for_number
 
     def has_label(self, names: list[str] | None, width: int) -> bool:
         if self.about.has_header and names and not self.label:
