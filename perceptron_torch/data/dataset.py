@@ -8,12 +8,11 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from perceptron_torch.data.preprocessing import Features, Preprocessing
+from perceptron_torch.data.preprocessing import Features, Preprocessing, Scaling
 from perceptron_torch.data.raw import Matrix, Table, joined
 from perceptron_torch.data.readers import arrays, sources
 from perceptron_torch.data.readers.layout import Request
 from perceptron_torch.data.reading import Reading
-from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema import labels
 from perceptron_torch.data.schema.columns import GROUP, LABEL, NUMBER, WEIGHT
 from perceptron_torch.data.schema.fitting import ColumnFitter, chosen_roles, present

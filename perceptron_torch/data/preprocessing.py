@@ -1,5 +1,6 @@
 """Everything learned from the training rows that later files need: saved with the model."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
@@ -8,15 +9,51 @@ import torch
 from torch import Tensor
 
 from perceptron_torch.data.raw import Matrix
-from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, TEXT, Column
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.targets import unit_count
+from perceptron_torch.kernels import Standardizer
 from perceptron_torch.kernels.threads import for_columns
+
+_CACHED_BYTES = 4 << 20
 
 Features = Matrix | list[Any]
 """An array's rows, or for each feature column of a table its numbers, codes or sparse rows."""
+
+
+@dataclass
+class Scaling:
+    """(x - center) / scale, for each feature. The figures are float64."""
+
+    center: Tensor
+    scale: Tensor
+    fill: Tensor  # Stands in for a missing value.
+
+    @classmethod
+    def none(cls, features: int) -> Self:
+        return cls(*(torch.full((features,), value).double() for value in (0.0, 1.0, 0.0)))
+
+    def to_raw(self, parameters: Sequence[Tensor]) -> list[Tensor]:
+        """The parameters that give unscaled rows the same scores, in float64."""
+        return Standardizer(self.center, 1 / self.scale).to_raw(parameters)
+
+    def apply(self, x: Tensor, index: Tensor, dtype: Any = np.float32) -> Tensor:
+        """Rows `x[index]`, scaled a slab at a time, as new rows of NumPy's `dtype`."""
+        if x.is_sparse_csr:
+            x = rows.with_stored_columns(rows.take(x, index), self.center != 0)
+            columns = x.col_indices()
+            scaled = (x.values() - self.center[columns]) / self.scale[columns]
+            values = torch.from_numpy(scaled.numpy().astype(dtype))
+            return rows.csr(x.crow_indices(), columns, values, x.shape)
+        is_wide = x.element_size() == 8 or x.dtype == torch.int32  # Then float32 would lose digits.
+        working = torch.float64 if is_wide else torch.float32
+        center, scale = self.center.to(working), self.scale.to(working)
+        scaled = torch.from_numpy(np.empty((len(index), x.shape[1]), dtype))
+        for part in rows.slabs(len(scaled), rows.row_bytes(x), _CACHED_BYTES):
+            piece = rows.take(x, index[part]).to(working)
+            torch.div(piece - center, scale, out=scaled[part])
+        return scaled
 
 
 @dataclass

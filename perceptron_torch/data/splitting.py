@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from perceptron_torch.data.scaling import Scaling
+from perceptron_torch.data.preprocessing import Scaling
 from perceptron_torch.inputs import rows
 
 

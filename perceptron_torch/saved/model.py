@@ -16,11 +16,10 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from perceptron_torch.data.preprocessing import Preprocessing
+from perceptron_torch.data.preprocessing import Preprocessing, Scaling
 from perceptron_torch.data.raw import Matrix, Raw
 from perceptron_torch.data.readers import arrays, frames
 from perceptron_torch.data.reading import Reading
-from perceptron_torch.data.scaling import Scaling
 from perceptron_torch.data.schema.categories import Categories
 from perceptron_torch.data.schema.columns import LABEL, NUMBER, Column
 from perceptron_torch.data.settings import MISSING
