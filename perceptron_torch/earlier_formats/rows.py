@@ -11,6 +11,7 @@ from torch import Tensor
 from perceptron_torch.data.dataset import Dataset, Source
 from perceptron_torch.data.schema.fitting import ColumnFitter, FittedColumn, present
 from perceptron_torch.data.schema.numbers import is_text
+from perceptron_torch.data.schema.words import Vocabulary
 from perceptron_torch.data.splitting import Split
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.limits import MAX_TERMS
@@ -31,11 +32,8 @@ class _Fitter(ColumnFitter):
         fitted.column.marks = fitted.column.marks.replace("%", "")
         return fitted
 
-    def _most_terms(self, texts: list[str]) -> int:
-        return MAX_TERMS
-
-    def _vocabulary_rows(self) -> np.ndarray:
-        return self.train
+    def _fit_vocabulary(self, texts: list[str], text_columns: int) -> Vocabulary:
+        return Vocabulary.fit(texts, MAX_TERMS // text_columns)
 
 
 class _DenselySummed(Split):

@@ -91,8 +91,8 @@ class ColumnFitter:
         texts = [at for at in positions if fitted[at].column.role == TEXT]
         for at in texts:
             column, (codes, sentences) = fitted[at].column, numbers.distinct(cells[at])
-            seen = [sentences[code] for code in codes[self._vocabulary_rows()]]
-            column.vocabulary = Vocabulary.fit(seen, self._most_terms(seen) // len(texts))
+            seen = [sentences[code] for code in codes[self.train]]
+            column.vocabulary = self._fit_vocabulary(seen, len(texts))
             fitted[at].values = column.encode_text(cells[at], missing, fitted[at].notes)
         notes += _summary(fitted, self.settings)
         if not any(each.column.width for each in fitted):
@@ -103,14 +103,13 @@ class ColumnFitter:
         self.table.find_all([column.name for column in needed])
         return fitted
 
-    def _most_terms(self, texts: list[str]) -> int:
-        """With many classes, the rarest terms of a little text would cost gigabytes."""
+    def _fit_vocabulary(self, texts: list[str], text_columns: int) -> Vocabulary:
+        # Shuffled, since taking every nth could fall in step with a pattern in the rows.
+        np.random.default_rng(0).shuffle(texts)
+        # With many classes, the rarest terms of a little text would cost gigabytes.
         weights = max(_FREE_WEIGHTS, _WEIGHTS_A_CHARACTER * sum(map(len, texts)))
-        return min(MAX_TERMS, max(_FEWEST_TERMS, weights // self.units))
-
-    def _vocabulary_rows(self) -> np.ndarray:
-        """Shuffled, since taking every nth could fall in step with a pattern in the rows."""
-        return np.random.default_rng(0).permutation(self.train)
+        most = min(MAX_TERMS, max(_FEWEST_TERMS, weights // self.units))
+        return Vocabulary.fit(texts, most // text_columns)
 
     def _sample(self, cells: Any) -> set[str]:
         sample = (cells[row].as_py() for row in self._sample_rows)
