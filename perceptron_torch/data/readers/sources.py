@@ -2,7 +2,7 @@
 
 import errno
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from zipfile import BadZipFile, ZipFile
 
@@ -83,9 +83,8 @@ def _built_in(name: str) -> Raw:
     bunch = getattr(datasets, f"load_{name}")()
     if name == "digits":
         return arrays.matrix_of(bunch.images, bunch.target, name)
-    columns = [*bunch.data.T, bunch.target_names[bunch.target]]
-    return Table(list(map(pa.array, columns)), [*map(str, bunch.feature_names), "label"], name)
+    return _points(name, bunch.data, bunch.target_names[bunch.target], bunch.feature_names)
 
 
-def _points(name: str, x: np.ndarray, y: object) -> Table:
-    return Table(list(map(pa.array, [*x.T, y])), ["x1", "x2", "label"], name)
+def _points(name: str, x: np.ndarray, y: object, features: Sequence[str] = ("x1", "x2")) -> Table:
+    return Table(list(map(pa.array, [*x.T, y])), [*map(str, features), "label"], name)
