@@ -108,8 +108,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         if start := arguments.starting_weights(own, start, coef_init, intercept_init):
             training.start_from(start)
         with training.learner.method.threads():
-            epochs = self.max_iter or training.learner.method.most_epochs(len(batch))
-            measures = training.fit(Rows(batch, draft._orders()), epochs)
+            measures = training.fit(Rows(batch, draft._orders()), self.max_iter)
             beats_guessing = training.finish()
             draft._store(training, measures, batch)
         draft.validation_score_ = training.held_out_accuracy

@@ -17,7 +17,7 @@ from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.layers import Layer, MultiLayerPerceptron
 from perceptron_torch.learning import rates
 from perceptron_torch.learning.profile import Profile
-from perceptron_torch.learning.settings import MAX_JUDGED_EPOCHS, SGDSettings, is_automatic
+from perceptron_torch.learning.settings import SGDSettings, is_automatic
 from perceptron_torch.learning.starts import prepare_for_sgd, set_parameters
 from perceptron_torch.learning.states import prefixed, under
 
@@ -68,8 +68,6 @@ class SGDMethod:
         return max(rates.FEWEST_STEPS * self._step_rows, _VISITS_A_CLASS * self.profile.units)
 
     def most_epochs(self, rows: int) -> int:
-        if self.is_automatic and self.settings.patience is not None:
-            return MAX_JUDGED_EPOCHS
         return rates.automatic_epochs(self.network, rows, self._step_rows)
 
     def parameters(self) -> list[Tensor]:

@@ -13,12 +13,7 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Outcome, Rule, Weights, mixing
 from perceptron_torch.kernels.threads import torch_limited_to
 from perceptron_torch.learning.profile import Profile
-from perceptron_torch.learning.settings import (
-    MAX_EPOCHS,
-    MAX_JUDGED_EPOCHS,
-    RuleSettings,
-    is_automatic,
-)
+from perceptron_torch.learning.settings import MAX_EPOCHS, RuleSettings, is_automatic
 from perceptron_torch.learning.states import prefixed, under
 
 DEFAULT_LR = 0.5
@@ -83,8 +78,7 @@ class RuleMethod:
         return _FEWEST_VISITS * self.profile.weight_spread
 
     def most_epochs(self, rows: int) -> int:
-        is_judged = self.is_automatic and self.settings.patience is not None
-        return MAX_JUDGED_EPOCHS if is_judged else MAX_EPOCHS
+        return MAX_EPOCHS
 
     def parameters(self) -> list[Tensor]:
         return self.weights.last()

@@ -20,6 +20,7 @@ from perceptron_torch.learning.learner import Learned, Learner
 from perceptron_torch.learning.orders import Orders
 from perceptron_torch.learning.rule import RuleMethod
 from perceptron_torch.learning.scaling import NO_ROWS
+from perceptron_torch.learning.settings import MAX_JUDGED_EPOCHS
 from perceptron_torch.learning.states import moved, prefixed, under
 from perceptron_torch.learning.stopping import CONVERGED, EPOCH_LIMIT, PLATEAU, Stopping
 
@@ -55,8 +56,11 @@ class Training:
     def wants_judge(self) -> bool:
         return self.learner.method.is_automatic and self.settings.patience is not None
 
-    def fit(self, rows: Rows, most_epochs: int) -> list[float]:
+    def fit(self, rows: Rows, most_epochs: int | None) -> list[float]:
         """Returns each epoch's updates or mean loss."""
+        method = self.learner.method
+        if most_epochs is None:
+            most_epochs = MAX_JUDGED_EPOCHS if self.wants_judge else method.most_epochs(len(rows))
         self.begin(rows)
         measures: list[float] = []
         while self.stopping.reason is None and len(measures) < most_epochs:
@@ -244,9 +248,7 @@ class Training:
             stopping.record(loss, self._patience(count), method.least_fall, method.least_gain)
             if stopping.reason == PLATEAU:
                 self.judge.go_back()
-        elif (
-            not self.judge and self.learner.method.is_automatic and self.settings.patience == "auto"
-        ):
+        elif not self.judge and method.is_automatic and self.settings.patience == "auto":
             stopping.reason = EPOCH_LIMIT if is_due else None
         elif not self.judge:
             stopping.record(measure, self._patience(count))
@@ -277,7 +279,7 @@ class Training:
         """In the learner's units."""
         method = self.learner.method
         # Who asks for the exact rule expects the weights that separated the rows.
-        if self.stopping.reason == CONVERGED and not self.learner.method.is_automatic:
+        if self.stopping.reason == CONVERGED and not method.is_automatic:
             return method.parameters()
         return self.pocket if method.keep == "best" and self.pocket else method.kept()
 
