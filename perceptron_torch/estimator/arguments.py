@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, column_or_1d, validate_data
+from sklearn.utils.validation import column_or_1d, validate_data
 from torch import Tensor
 
 from perceptron_torch.inputs import rows
@@ -132,13 +132,10 @@ def declared_classes(estimator: Any, classes: Any, y: np.ndarray) -> np.ndarray:
 
 
 def sample_weights(given: Any, count: int) -> Any:
+    """Their shape and values are left for `Batch` to check."""
     if given is None or isinstance(given, Tensor):
         return given
-    given = np.full(count, given) if np.isscalar(given) else given
-    weights = check_array(given, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weights.shape != (count,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, expected {(count,)}")
-    return weights
+    return np.full(count, given, float) if np.isscalar(given) else np.asarray(given, float)
 
 
 def starting_weights(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from os import PathLike
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 import torch
@@ -67,6 +67,7 @@ class Classifier(ClassifierMixin, BaseEstimator, CommonSettings, OrderSettings):
         device: Where to train, such as "cuda". By default, wherever the rows are.
     """
 
+    _KIND: ClassVar[str]  # Of its layer.
     max_iter: int | None = None
     random_state: Any = 0
     fit_intercept: bool = True

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from perceptron_torch.estimator.base import Classifier
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.limits import require_model_size
-from perceptron_torch.layers import Layer, Perceptron, SigmoidPerceptron
+from perceptron_torch.layers import KINDS, Layer
 from perceptron_torch.learning.learner import Learner
 from perceptron_torch.learning.settings import (
     NetworkSettings,
@@ -30,7 +30,6 @@ class _Linear(Classifier):
 
     coef_: np.ndarray
     intercept_: np.ndarray
-    _LAYER: ClassVar[type[Perceptron | SigmoidPerceptron]]
 
     @property
     def effects_(self) -> np.ndarray:
@@ -50,7 +49,7 @@ class _Linear(Classifier):
         parameters = self._fitted_parameters()
         assert parameters is not None
         (units, features), dtype = parameters[0].shape, parameters[0].dtype
-        layer = self._LAYER(features, units, len(parameters) > 1, "meta", dtype)
+        layer = KINDS[self._KIND](features, units, len(parameters) > 1, "meta", dtype)
         set_parameters(layer.to_empty(device="cpu"), parameters)  # "meta" draws no random numbers.
         return layer
 
@@ -61,7 +60,6 @@ class _Linear(Classifier):
 
 
 class _ByGradient(Classifier, SGDSettings):
-    _KIND: ClassVar[str]
     loss_curve_: np.ndarray
 
     def _new_learner(self, like: Tensor, features: int, count: int, is_whole_run: bool) -> Learner:
@@ -96,7 +94,7 @@ class PerceptronClassifier(_Linear, RuleSettings):
         margin_, noise_: the margin and the noise used.
     """
 
-    _LAYER: ClassVar[type[Perceptron]] = Perceptron
+    _KIND = "perceptron"
 
     def _new_learner(self, like: Tensor, features: int, count: int, is_whole_run: bool) -> Learner:
         require_model_size(len(self.classes_), features)
@@ -124,8 +122,7 @@ class SigmoidPerceptronClassifier(_Linear, _ByGradient):
         The others are `PerceptronClassifier`'s, but for `mistakes_`, `margin_` and `noise_`.
     """
 
-    _LAYER: ClassVar[type[SigmoidPerceptron]] = SigmoidPerceptron
-    _KIND: ClassVar[str] = "sigmoid"
+    _KIND = "sigmoid"
 
 
 @with_settings_described()
@@ -143,7 +140,7 @@ class MultiLayerPerceptronClassifier(_ByGradient, NetworkSettings):
         classes_, n_iter_, stop_reason_, validation_score_: as for `PerceptronClassifier`.
     """
 
-    _KIND: ClassVar[str] = "mlp"
+    _KIND = "mlp"
 
     def _store_weights(self, training: Training) -> None:
         self._network = copy.deepcopy(cast(Layer, training.learner.method.network))
