@@ -113,6 +113,8 @@ def current_state(old: dict[str, Any], training: Training) -> dict[str, Any]:
 
 def _current_profile(old: dict[str, Any], learner: Learner) -> dict[str, Any]:
     profile, statistics = learner.profile, under("profile.statistics", old)
+    if not (statistics or old["rows_learned"]):
+        return profile.state_dict()
     columns, weight = max(2, profile.units), old["profile.mean_row_weight"]
     shares = old.get("profile.class_shares", torch.full((columns,), 1 / columns)).cpu()
     shares = torch.cat([shares, shares.new_ones(1)])
@@ -122,16 +124,11 @@ def _current_profile(old: dict[str, Any], learner: Learner) -> dict[str, Any]:
         "weight_moments": shares * torch.tensor(sizes)[:, None],
         "rows": old["rows_learned"] and max(old["profile.rows"], profile.first_rows_kept),
         "measures": old["profile.measures_rows"],
-        "is_surveyed": old["rows_learned"] > 0,
         "row_length": old.get("profile.lengths.typical", float(profile.features)),
         "row_values": float(profile.features),
     }
     if not statistics:
-        return (
-            current
-            | {"standardizes": profile.standardizes and not old["rows_learned"]}
-            | ({} if old["rows_learned"] else under("profile", learner.state_dict()))
-        )
+        return current | {"standardizes": False, "is_surveyed": True}
 
     mean, deviation, frequency = (statistics[k] for k in ("mean", "deviation", "frequency"))
     is_always = frequency == 1
