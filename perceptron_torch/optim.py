@@ -1,5 +1,6 @@
 """The perceptron rule as a torch optimizer."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable
 from typing import Any, Literal
@@ -147,7 +148,7 @@ class PerceptronRule(Optimizer):
         and changing the layer does not change this mean until more rows are seen."""
         if not self.param_groups[0]["average"]:
             raise ValueError("no average is tracked: make the rule with average=True")
-        return self._as_last_left().averaged()
+        return self._weights(as_last_left=True).averaged()
 
     def averaged_state_dict(self) -> dict[str, Tensor]:
         """`averaged_parameters` by name, for a layer's `load_state_dict`."""
@@ -161,9 +162,7 @@ class PerceptronRule(Optimizer):
                     f"this state is for a parameter of shape {tuple(saved['lag'].shape)}, "
                     f"not {tuple(parameter.shape)}"
                 )
-        super().load_state_dict(state_dict)
-        for state in self.state.values():  # torch would share these with the rule they came from.
-            state.update({name: state[name].clone() for name in ("lag", "latest") if name in state})
+        super().load_state_dict(copy.deepcopy(state_dict))  # Else two rules would share tensors.
 
     def _rule(self, automatic_margin: float) -> Rule:
         group = self.param_groups[0]
@@ -171,35 +170,27 @@ class PerceptronRule(Optimizer):
         margin = lr * automatic_margin if group["margin"] == "auto" else group["margin"]
         return Rule(lr, margin, group["multiclass"], noise=group["noise"], seed=group["seed"])
 
-    def _as_last_left(self) -> Weights:
-        """The weights as the last step left them, with their lags."""
-        parameters = self.param_groups[0]["params"]
-        states = [self.state.get(parameter, {}) for parameter in parameters]
+    def _weights(self, as_last_left: bool = False) -> Weights:
+        """The parameters, sharing their memory, or else as the last step left them; with lags."""
+        group = self.param_groups[0]
+        parameters = [parameter.detach() for parameter in group["params"]]
+        states = [self.state.get(parameter, {}) for parameter in group["params"]]
+        seen = states[0].get("seen", 0)
+        if not group["average"]:
+            return Weights(*parameters, seen=seen)  # type: ignore[misc]
         if "lag" not in states[0]:
             with torch.inference_mode(False):  # State made during validation must outlive it.
-                return Weights.of([parameter.detach() for parameter in parameters], averaging=True)
-        named = {}
-        for name, parameter, state in zip(("weight", "bias"), parameters, states, strict=False):
+                return Weights.of(parameters, averaging=True)
+        named: dict[str, Tensor] = {}
+        for name, now, state in zip(("weight", "bias"), parameters, states, strict=False):
             if "latest" not in state:  # Format version 1 did not store it.
-                state["latest"] = _lasting_copy(parameter)
-            named[name], named[f"{name}_lag"] = (state[k].to(parameter) for k in ("latest", "lag"))
-        return Weights(**named, seen=states[0]["seen"])
-
-    def _weights(self) -> Weights:
-        """The parameters, sharing their memory, and their lags."""
-        group = self.param_groups[0]
-        weights = Weights.of([parameter.detach() for parameter in group["params"]], averaging=False)
-        if not group["average"]:
-            weights.seen = self.state.get(group["params"][0], {}).get("seen", 0)
-            return weights
-        left = self._as_last_left()
-        lags = left.lags()
-        for place, (now, then) in enumerate(zip(weights.last(), left.last(), strict=True)):
-            if not torch.equal(now, then):  # A change from outside counts as one more update.
-                lags[place] = _lasting_copy(lags[place] + left.seen * (now - then))
-        weights.weight_lag, weights.seen = lags[0], left.seen
-        weights.bias_lag = None if weights.bias is None else lags[1]
-        return weights
+                state["latest"] = now.clone()
+            then, lag = state["latest"].to(now), state["lag"].to(now)
+            if not (as_last_left or torch.equal(now, then)):
+                with torch.inference_mode(False):
+                    lag = lag + seen * (now - then)  # A change from outside is one more update.
+            named |= {name: then if as_last_left else now, f"{name}_lag": lag}
+        return Weights(**named, seen=seen)
 
     def _keep(self, weights: Weights, changes: dict[str, Any]) -> None:
         parameters = self.param_groups[0]["params"]
@@ -226,8 +217,3 @@ def _running_means(earlier: dict[str, Any], batch: Batch) -> dict[str, Any]:
     for name, value in latest.items():
         means[name] += len(batch) / means["rows"] * (value - means[name])
     return means
-
-
-def _lasting_copy(tensor: Tensor) -> Tensor:
-    with torch.inference_mode(False):
-        return tensor.detach().clone()
