@@ -82,11 +82,10 @@ class Taps:
         self._clear()
         self._targets = {name: _labels_in(batch, spec) for name, spec in self.labels.items()}
         self._batch = batch
-        self._zero_one = {
-            name
-            for name, y in self._targets.items()
-            if name not in self._is_matrix and y.dim() > 1 and ((y == 0) | (y == 1)).all()
-        }
+        # Only 0/1 labels can be a matrix. A compiled hook could not look at their values.
+        for name, y in self._targets.items():
+            if name not in self._is_matrix and (y.dim() < 2 or ((y != 0) & (y != 1)).any()):
+                self._is_matrix[name] = False
 
     def run(self, model: nn.Module, batch: Any) -> None:
         """`expect` the batch, and call the model on what it holds besides the labels."""
@@ -150,7 +149,7 @@ class Taps:
         if name not in self._is_matrix:  # Settled once, since the number of tokens varies.
             has_one_a_token = shape.numel() == output.shape[:-1].numel()
             is_wide = shape[-1] == self.classes if self.classes else not has_one_a_token
-            self._is_matrix[name] = name in self._zero_one and shape[-1] > 1 and is_wide
+            self._is_matrix[name] = shape[-1] > 1 and is_wide
         return shape[:-1] if self._is_matrix[name] else shape
 
     def _aligned(self, layer: str, output: Tensor, name: str, y: Tensor, has_views: bool) -> Tensor:
