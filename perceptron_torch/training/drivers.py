@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning import LightningModule, Trainer
+from lightning import LightningModule
 from torch import Tensor
 from torch.optim import Optimizer
 
@@ -12,7 +12,6 @@ from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.learning.descent import SGDMethod
 from perceptron_torch.learning.learner import Learned
 from perceptron_torch.learning.training import Training
-from perceptron_torch.training.callbacks import EpochBar, RunCheckpoint
 
 
 class StepCounter(Optimizer):
@@ -51,7 +50,7 @@ def training_step(module: LightningModule, run: Training, batch: Batch, index: i
         optimizer.step()
         return not 0 <= trainer.max_steps <= trainer.global_step
 
-    is_watched = isinstance(method, SGDMethod) and not is_unwatched(trainer, run)
+    is_watched = isinstance(method, SGDMethod) and module.is_watched
     with method.threads():
         run.learn(batch, descend if is_watched else None)
     if not is_watched:
@@ -75,14 +74,3 @@ def _loss_of(run: Training, method: SGDMethod, batch: Batch) -> Tensor | None:
     if run.ranks.count > 1:  # The other ranks wait for a gradient.
         return 0 * torch.stack([tensor.sum() for tensor in method.network.parameters()]).sum()
     return None
-
-
-def is_unwatched(trainer: Trainer, run: Training) -> bool:
-    """Whether nobody looks at the layer between epochs, or at single steps.
-
-    Lightning's hooks around each step would add a third to the time.
-    """
-    is_plain = trainer.world_size == 1 and trainer.precision == "32-true" and trainer.max_steps < 0
-    callbacks = getattr(trainer, "callbacks", [])
-    are_ours = all(isinstance(each, EpochBar | RunCheckpoint) for each in callbacks)
-    return run.fold is not None and is_plain and are_ours

@@ -64,6 +64,8 @@ class PerceptronModule(EvaluatingModule):
         seed: Rule: seeds the noise.
     """
 
+    is_watched = True  # Whether anybody may look at the layer between epochs, or at single steps.
+
     def __init__(
         self,
         layer: Layer | None = None,
@@ -283,7 +285,7 @@ class PerceptronModule(EvaluatingModule):
         self._is_in_epoch, run = False, self.run
         with self._starting_over_on_error(), self._learners_threads():
             measure = run.end_epoch(self._training_rows)
-            if not drivers.is_unwatched(self.trainer, run):
+            if self.is_watched:
                 self._publish()
         earlier = self.history[-1]["seconds"] if self.history else 0
         seconds = earlier + time.perf_counter() - self._began

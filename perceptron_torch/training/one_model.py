@@ -1,5 +1,6 @@
 """Training one model on one dataset, in memory: the code that `train` and `compare` share."""
 
+import copy
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -12,7 +13,6 @@ from torch import Tensor
 
 from perceptron_torch.data.dataset import Dataset
 from perceptron_torch.data.splitting import Split
-from perceptron_torch.functional import class_indices
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights
@@ -35,6 +35,7 @@ from perceptron_torch.scoring import layer_scores
 from perceptron_torch.training.batches import batch_count, rows_of
 from perceptron_torch.training.module import PerceptronModule
 from perceptron_torch.training.settings import ModelSettings
+from perceptron_torch.training.trainers import EpochBar, RunCheckpoint
 
 _STEPS_PER_BATCH = 256  # Enough to hide Lightning's cost, few enough to answer a signal soon.
 _WARM_UP_ROWS = 256
@@ -61,7 +62,7 @@ class TrainedModel:
         for scores in model.score_slabs(split.slabs(model.layer.out_features), self.device):
             part = slice(done, done := done + len(scores))
             tally.update(scores, split.y[part], model.temperature)
-            predicted[part] = scores > 0 if tally.is_multi_label else class_indices(scores)
+            predicted[part] = model.decide(scores)
         return tally.compute(), predicted
 
 
@@ -108,10 +109,9 @@ class ModelJob:
 
     def rule_from_start(self, epochs: int) -> tuple[Weights, Rule, Iterator[Batch]]:
         """What `replay` needs to repeat this job's epochs on the CPU."""
-        run, again = (self._new_module().run for _ in range(2))
-        for each in run, again:
-            each.begin(self.training_rows(torch.device("cpu")))
-        fold, method = run.fold, again.learner.method
+        run = self._new_module().run
+        run.begin(self.training_rows(torch.device("cpu")))
+        fold, method = run.fold, run.learner.method
         assert fold is not None and isinstance(method, RuleMethod)
 
         def visits() -> Iterator[Batch]:
@@ -119,7 +119,7 @@ class ModelJob:
                 yield from map(run.learner.profile.weighted, fold.rows.read(fold.visits()))
                 fold.train(1)  # It shows which rows the next epoch skips.
 
-        return method.weights, method.rule(), visits()
+        return copy.deepcopy(method.weights), method.rule(), visits()
 
     def training_rows(self, device: torch.device) -> Rows:
         return rows_of(self.dataset.train, self.units, device, self.orders)
@@ -202,6 +202,11 @@ class _JobModule(PerceptronModule):
 
     def on_fit_start(self) -> None:
         super().on_fit_start()
+        # Unless somebody watches, steps bypass Lightning's hooks, which add a third to the time.
+        trainer: Any = self.trainer
+        are_ours = all(isinstance(each, EpochBar | RunCheckpoint) for each in trainer.callbacks)
+        is_plain = trainer.world_size == 1 and trainer.precision == "32-true"
+        self.is_watched = not (are_ours and is_plain and trainer.max_steps < 0)
         train = self.job.training_rows(self.device)
         with self._outside_epochs():
             self.run.begin(train)

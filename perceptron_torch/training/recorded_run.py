@@ -6,17 +6,15 @@ from typing import Any
 from lightning.pytorch.utilities import rank_zero_only
 
 from perceptron_torch.data.dataset import Source, load_dataset
-from perceptron_torch.data.settings import as_list
 from perceptron_torch.earlier_formats.rows import EarlierSource
 from perceptron_torch.output import files, text
 from perceptron_torch.saved.model import FILE_NAME
 from perceptron_torch.training import folder
-from perceptron_torch.training.callbacks import AtomicCheckpointIO, EpochBar, RunCheckpoint
 from perceptron_torch.training.checkpoints import CHECKPOINT_VERSION
 from perceptron_torch.training.one_model import ModelJob
 from perceptron_torch.training.resuming import EarlierRun, identity_of
 from perceptron_torch.training.settings import RunSettings
-from perceptron_torch.training.trainers import choose_device, make_trainer
+from perceptron_torch.training.trainers import RunCheckpoint, choose_device, make_trainer
 
 
 class RecordedRun:
@@ -32,20 +30,19 @@ class RecordedRun:
             folder.require_free(settings.output, settings.resume)
         path = Path(settings.output or "").expanduser() / folder.CHECKPOINT
         self.checkpoint = path if settings.resume and path.is_file() else None
-        earlier = EarlierRun.at(path) if self.checkpoint else None
+        earlier = EarlierRun(path) if self.checkpoint else None
         self.settings = settings = earlier.adapted(settings) if earlier else settings
         settings.model.check()
 
         version = earlier.first_version if earlier else CHECKPOINT_VERSION
         source = Source if version == CHECKPOINT_VERSION else EarlierSource
         self.dataset = load_dataset(settings.data, settings.seed, source)
-        self._saver = RunCheckpoint()
-        trainer = make_trainer(self.dataset, settings.model, self._trainer_options())
+        trainer = make_trainer(self.dataset, settings.model, settings.trainer)
         identity = identity_of(settings, self.dataset, trainer)
         if earlier:
             earlier.require_same(identity, trainer.max_epochs)
         versions = {"format_version": CHECKPOINT_VERSION, "first_version": version}
-        self._saver.about_run = versions | {"identity": identity}
+        self._about_run = versions | {"identity": identity}
         self.job = ModelJob(self.dataset, settings.model, trainer, settings.seed)
 
         is_new_rule = settings.model.kind == "perceptron" and version == CHECKPOINT_VERSION
@@ -59,7 +56,9 @@ class RecordedRun:
         if not self.checkpoint and (home / folder.CHECKPOINT).exists():
             raise ValueError(f"another run has used {home} since this one started")
         folder.write_config(home, config)
-        self.folder = self._saver.home = home
+        self.folder = home
+        if isinstance(saver := trainer.checkpoint_callback, RunCheckpoint):
+            saver.home, saver.about_run = home, self._about_run
         if options.get("logger") is True and not options.get("default_root_dir"):
             logger_type: Any = type(trainer.logger)  # Lightning's choice, in the run's folder.
             trainer.logger = logger_type(save_dir=home)
@@ -74,16 +73,6 @@ class RecordedRun:
             advice = f"to continue, add --output {text.printable(home)} --resume true"
             raise KeyboardInterrupt(f"stopped; {advice}") from None
         self._record()
-
-    def _trainer_options(self) -> dict[str, Any]:
-        """The user's, with the run's own callbacks and plugin."""
-        given = self.settings.trainer
-        own = {"enable_progress_bar": EpochBar(), "enable_checkpointing": self._saver}
-        callbacks = [callback for key, callback in own.items() if given.get(key) is not False]
-        return given | {
-            "callbacks": [*callbacks, *as_list(given.get("callbacks"))],
-            "plugins": [*as_list(given.get("plugins")), AtomicCheckpointIO()],
-        }
 
     def _record(self) -> None:
         dataset, trained, home = self.dataset, self.trained, self.folder

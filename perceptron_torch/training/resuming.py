@@ -3,9 +3,8 @@
 import json
 import pickle
 import zlib
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 import yaml
@@ -57,16 +56,10 @@ def _model_identity(model: ModelSettings) -> dict[str, Any]:
     return {f"model.{key}": json.loads(json.dumps(value)) for key, value in values.items()}
 
 
-@dataclass
 class EarlierRun:
-    folder: Path
-    version: int  # Of the checkpoint.
-    first_version: int  # With which the run began, and so prepares its rows.
-    identity: dict[str, Any]
-    epochs: int
+    """What a checkpoint, and the config beside it, say of the run that wrote them."""
 
-    @classmethod
-    def at(cls, checkpoint: Path) -> Self:
+    def __init__(self, checkpoint: Path) -> None:
         require_undamaged(checkpoint)
         try:
             saved = torch.load(checkpoint, map_location="cpu", weights_only=True)
@@ -74,9 +67,11 @@ class EarlierRun:
             history = saved["state_dict"].get("_extra_state", saved["perceptron"])["history"]
         except (RuntimeError, EOFError, KeyError, OSError, pickle.UnpicklingError) as error:
             raise ValueError(f"{checkpoint} is damaged, or not a run's checkpoint") from error
-        require_readable(version := run["format_version"], checkpoint)
-        first_version = run.get("first_version", version)
-        return cls(checkpoint.parent, version, first_version, run["identity"], len(history))
+        self.version = run["format_version"]
+        require_readable(self.version, checkpoint)
+        # The run began with this one, and so prepares its rows as that did.
+        self.first_version = run.get("first_version", self.version)
+        self.folder, self.identity, self.epochs = checkpoint.parent, run["identity"], len(history)
 
     def adapted(self, settings: RunSettings) -> RunSettings:
         if self.first_version == CHECKPOINT_VERSION:

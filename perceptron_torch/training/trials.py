@@ -138,7 +138,7 @@ class TrialPlan:
     ) -> dict[str, Any]:
         accelerator, _, index = device.partition(":")
         options = {"accelerator": accelerator, "devices": [int(index)] if index else 1}
-        options["enable_checkpointing"] = False
+        options |= {"enable_checkpointing": False, "enable_progress_bar": False}
 
         def train(lr: float | None, epochs: int | None) -> TrainedModel:
             model = replace(contender.model, lr=lr)
