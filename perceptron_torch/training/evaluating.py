@@ -1,17 +1,24 @@
 """The half of `PerceptronModule` that reads batches, and judges and records the kept weights."""
 
+import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import Any, Self
 
 import torch
 from lightning import LightningModule
+from lightning.pytorch.utilities import CombinedLoader
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, IterableDataset
 
 from perceptron_torch import functional
 from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.inputs.loaded import Loaded, main_output
+from perceptron_torch.kernels.mixing import Ranks
 from perceptron_torch.layers import Layer
+from perceptron_torch.learning.judge import sample_of
 from perceptron_torch.metrics import Quality, Tally
 from perceptron_torch.scoring import layer_scores
 
@@ -116,6 +123,28 @@ class EvaluatingModule(LightningModule):
             self.label_style.notice(targets, checked)
         return checked
 
+    def _read(self, loader: Any, limit: float) -> Iterator[Batch]:
+        """A loader's batches outside Lightning's loop, with no trace on the random numbers."""
+        with torch.random.fork_rng(devices=[]):
+            try:
+                for batch in islice(loader, None if math.isinf(limit) else int(limit)):
+                    batch = self.on_before_batch_transfer(batch, 0)
+                    batch = self.transfer_batch_to_device(batch, self.device, 0)
+                    yield self.checked(self.on_after_batch_transfer(batch, 0))
+            finally:
+                if getattr(loader, "persistent_workers", False):
+                    iter(loader)  # Rewinds the one iterator that it shares with Lightning.
+
+    def _validation_sample(self, ranks: Ranks) -> Batch | None:
+        """Some rows from all over the first validation loader."""
+        trainer = self.trainer
+        if not (trainer.enable_validation and trainer.num_val_batches):
+            return None
+        loader = CombinedLoader(trainer.val_dataloaders, "sequential").flattened[0]
+        if not can_be_read_again(loader):
+            return None
+        return sample_of(self._read(loader, trainer.num_val_batches[0]), ranks)
+
     def _scores(self, given: Any) -> Tensor:
         """(..., features) to (..., units)."""
         x, leading = rows.as_matrix(given, self.layer.in_features)
@@ -155,3 +184,9 @@ class EvaluatingModule(LightningModule):
                 if (value := getattr(quality, name)) is not None:
                     key, is_main = f"{stage}_{name}{suffix}", name == "accuracy"
                     self.log(key, value, prog_bar=is_main, sync_dist=True, add_dataloader_idx=False)
+
+
+def can_be_read_again(loader: Any) -> bool:
+    if isinstance(loader, DataLoader):
+        return not isinstance(loader.dataset, IterableDataset)
+    return hasattr(loader, "__len__") and not isinstance(loader, Iterator | IterableDataset)

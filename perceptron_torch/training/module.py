@@ -35,8 +35,8 @@ from perceptron_torch.learning.starts import set_parameters
 from perceptron_torch.learning.states import checksum, under
 from perceptron_torch.learning.stopping import EPOCH_LIMIT
 from perceptron_torch.learning.training import Training
-from perceptron_torch.training import checkpoints, drivers, loaders
-from perceptron_torch.training.evaluating import EvaluatingModule
+from perceptron_torch.training import checkpoints, drivers
+from perceptron_torch.training.evaluating import EvaluatingModule, can_be_read_again
 
 
 @with_settings_described(LearnerSettings)
@@ -115,7 +115,7 @@ class PerceptronModule(EvaluatingModule):
             self._start_anew()  # The layer may have been given other weights meanwhile.
         elif checksum(self.layer.parameters()) != self._published:
             self.run.start_from(list(self.layer.parameters()))
-        self._is_restored, self._seconds_outside_epochs = False, 0.0
+        self._is_restored = False
         # DDP would wait for these gradients, which never come. It is set up by `on_fit_start`.
         idle = [self.encoder, self.layer if self.network is not None else None]
         parameters = (p for module in idle if module is not None for p in module.parameters())
@@ -129,6 +129,7 @@ class PerceptronModule(EvaluatingModule):
         return drivers.new_optimizer(self, self.run)
 
     def on_fit_start(self) -> None:
+        self._seconds = self.history[-1]["seconds"] if self.history else 0.0
         for parameter in self._thawed:
             parameter.requires_grad_(True)
 
@@ -138,8 +139,8 @@ class PerceptronModule(EvaluatingModule):
         self.trainer.should_stop |= self.run.stopping.reason is not None
 
     def on_train_epoch_start(self) -> None:
-        self._began = time.perf_counter() - self._seconds_outside_epochs
-        self._epochs_before, self._seconds_outside_epochs = len(self.history), 0.0
+        self._began = time.perf_counter()
+        self._epochs_before = len(self.history)
 
     def training_step(self, batch: Any, batch_idx: int) -> Tensor | None:
         self._is_in_epoch = self._is_layer_behind = True
@@ -272,14 +273,13 @@ class PerceptronModule(EvaluatingModule):
         run, loader = self.run, self.trainer.train_dataloader
         if run.learner.method.keep == "best" and isinstance(loader, Iterator):
             raise ValueError("keep='best' reads the rows again, which an iterator does not allow")
-        can_read = loaders.can_be_read_again(loader)
-        judging = loaders.validation_sample(self, run.ranks) if run.wants_judge else None
-        run.begin_reading(self._training_rows if can_read else None, judging)
+        judging = self._validation_sample(run.ranks) if run.wants_judge else None
+        run.begin_reading(self._training_rows if can_be_read_again(loader) else None, judging)
         if not self._is_restored:
             run.go_on(self._training_rows)
 
     def _training_rows(self) -> Iterator[Batch]:
-        return loaders.read(self, self.trainer.train_dataloader, self.trainer.num_training_batches)
+        return self._read(self.trainer.train_dataloader, self.trainer.num_training_batches)
 
     def _close_epoch(self) -> None:
         self._is_in_epoch, run = False, self.run
@@ -287,9 +287,8 @@ class PerceptronModule(EvaluatingModule):
             measure = run.end_epoch(self._training_rows)
             if self.is_watched:
                 self._publish()
-        earlier = self.history[-1]["seconds"] if self.history else 0
-        seconds = earlier + time.perf_counter() - self._began
-        record = {"epoch": run.stopping.epochs, "seconds": seconds}
+        self._seconds += time.perf_counter() - self._began
+        record = {"epoch": run.stopping.epochs, "seconds": self._seconds}
         record[run.learner.method.measure_name] = measure
         if run.judge and run.judge.latest and not self.trainer.enable_validation:
             record["validation_accuracy"], run.judge.latest = run.judge.latest.accuracy(), None
@@ -310,7 +309,7 @@ class PerceptronModule(EvaluatingModule):
         began = time.perf_counter()
         with self._learners_threads():
             yield
-        self._seconds_outside_epochs += time.perf_counter() - began
+        self._seconds += time.perf_counter() - began
 
     @contextmanager
     def _starting_over_on_error(self) -> Iterator[None]:

@@ -240,7 +240,7 @@ class _JobModule(PerceptronModule):
         super().on_fit_end()
         if self.history:  # The held-out rows have joined in.
             self._publish()
-            self.history[-1]["seconds"] += self._seconds_outside_epochs
+            self.history[-1]["seconds"] = self._seconds
 
     def _is_blank(self) -> bool:
         return is_untrained(self.layer)
