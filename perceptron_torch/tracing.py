@@ -11,6 +11,7 @@ from torch import Tensor
 
 from perceptron_torch import kernels
 from perceptron_torch.functional import bipolar_sigmoid, decide
+from perceptron_torch.inputs import rows
 from perceptron_torch.inputs.batch import Batch
 from perceptron_torch.kernels import Rule, Weights, reference
 from perceptron_torch.layers import Perceptron, SigmoidPerceptron
@@ -99,6 +100,7 @@ def trace(
     weights = Weights.of([p.detach().cpu().clone() for p in layer.parameters()], averaging=False)
     batch = Batch.checked(x, y, features=layer.in_features, units=layer.out_features)
     rule, passes = Rule(lr, margin, multiclass), repeat(batch.to(weights.weight.device), epochs)
+    rows.require_finite(batch.x, among=batch.order)
     if isinstance(layer, Perceptron):
         visits = replay(weights, rule, passes)
     elif margin is None and multiclass == "joint":

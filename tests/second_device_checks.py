@@ -199,6 +199,16 @@ def test_the_estimator_takes_float64_rows_to_its_device(kind):
     assert pickle.loads(pickle.dumps(model)).score(x, y) == 1
 
 
+@pytest.mark.parametrize("kind", ESTIMATORS)
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_sparse_rows_and_float64_weights_reach_a_device_that_has_neither(kind, is_sparse):
+    x, y = blobs()
+    x, weights = x.to_sparse() if is_sparse else x, torch.rand(len(y)).double().numpy() + 1
+    for options in {}, {"standardize": False}:
+        model = kind(max_iter=2, device=second_device.NAME, **options).fit(x, y, weights)
+        assert model.score(x, y) == 1
+
+
 @pytest.mark.filterwarnings("ignore:::lightning")
 @pytest.mark.parametrize("kind", [Perceptron, SigmoidPerceptron])
 def test_the_module(kind):

@@ -289,3 +289,12 @@ def test_columns_fitted_on_threads_give_the_same_schema_and_the_first_fault(monk
     assert fit(content)[0].preprocessing.describe() == alone
     with pytest.raises(ValueError, match="column 'b', data row 121"):
         fit(content + "1,inf,inf,0\n")
+
+
+@pytest.mark.parametrize("method", ["predict", "predict_proba", "scores", "encode", "transform"])
+def test_a_warning_points_at_the_callers_line(method):
+    """Python shows a warning once for each line, so ours would hide all but a program's first."""
+    model, _ = fit("colour,label\n" + "red,a\nblue,b\n" * 20)
+    with pytest.warns(UserWarning, match="unknown categories") as caught:
+        getattr(model, method)({"colour": ["red", "green"]})
+    assert {warning.filename for warning in caught} == {__file__}

@@ -95,3 +95,9 @@ def test_the_textbook_config_learns_every_row_of_a_truth_table(cli):
     Path("and.csv").write_text("a,b,y\n0,0,0\n0,1,0\n1,0,0\n1,1,1\n")
     assert "4 train" in cli("train --config textbook --data.source and.csv --output run")
     assert load("run").predict("and.csv").tolist() == [0, 0, 0, 1]
+
+
+@pytest.mark.parametrize("kind", [Perceptron, SigmoidPerceptron])
+def test_a_trace_names_the_row_that_holds_nan(kind):
+    with pytest.raises(ValueError, match="row 2 contains NaN"):
+        trace(kind(1, 1), [[1.0], [2.0], [torch.nan]], [1, 0, 1])

@@ -158,6 +158,8 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     """`tensor.to(device)`. From pinned memory a GPU fetches it while the host goes on."""
     if tensor.device == device:
         return tensor
+    if not has_float64(device):  # Such a device, as MPS is, has no CSR tensors either.
+        tensor = (tensor.float() if tensor.dtype == torch.float64 else tensor).to_dense()
     is_slab = not tensor.is_sparse_csr and tensor.numel() * tensor.element_size() <= SLAB_BYTES
     if device.type == "cuda" and tensor.is_cpu and is_slab:  # Pinned memory is never given back.
         return tensor.contiguous().pin_memory().to(device, non_blocking=True)

@@ -6,8 +6,11 @@ import math
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from inspect import currentframe
+from itertools import takewhile
 from os import PathLike
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any, Self
 
 import numpy as np
@@ -185,7 +188,13 @@ class Model:
         for raw in reading:
             yield from reading.slabs(raw, scaled, self.row_dtype)
         for note in reading.notes:
-            warnings.warn(note, stacklevel=2)
+            warnings.warn(note, stacklevel=_callers_level())
+
+
+def _callers_level() -> int:
+    """The `stacklevel` of the user's line. Generators put it at another depth in each method."""
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in walk_stack(currentframe())]
+    return len(list(takewhile(lambda name: name.startswith("perceptron_torch."), modules)))
 
 
 def _source_of(data: Any) -> str | Raw:
