@@ -142,6 +142,13 @@ def test_few_calls_waits_and_block_sizes_on_a_noisy_table(monkeypatch):
     assert counts["block sizes"] <= 8 and counts["accuracy"] == counts["with the CPU kernel"]
 
 
+def test_standardised_rows_arrive_in_slabs_that_fill_the_longest_block():
+    rule = Rule(0.5, standardizer=Standardizer(torch.zeros(768), torch.ones(768)))
+    with mock.patch.object(backend, "run", wraps=backend.run) as run:
+        train(torch.ones(4096, 768), torch.ones(4096), 1, rule, "torch")
+    assert run.call_count == 1
+
+
 def test_rows_that_each_undo_the_last_still_end_and_shrink_the_block():
     x, y = torch.ones(600, 1), torch.arange(600) % 2 == 0
     with mock.patch.object(backend, "_settle", wraps=backend._settle) as settle:

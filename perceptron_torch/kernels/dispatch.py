@@ -88,7 +88,7 @@ def scores(x: Tensor, weight: Tensor, bias: Tensor | None = None, classify: bool
     bias = None if bias is None else bias.to(device).contiguous()
     in_place = is_kernel and _reads_in_place(x, weight, is_kernel)
     apply, outcomes = _load(CPU_KERNEL).apply if is_kernel else _apply_by_torch, []
-    for part in _parts(x.shape[0], x, weight, in_place):
+    for part in _parts(x.shape[0], x, weight, in_place, is_kernel):
         piece = rows.take(x, part)
         piece = piece if in_place else _readable(piece, weight, is_kernel)
         outcomes.append(apply(piece, weight, bias, classify))
@@ -124,7 +124,7 @@ def _pieces(
     in_place = standardizer is None and _reads_in_place(x, weight, is_kernel)
     if batch.row_weights is not None and batch.row_weights.dtype != weight.dtype:
         batch = replace(batch, row_weights=batch.row_weights.to(weight.dtype))
-    for part in _parts(len(batch), x, weight, in_place):
+    for part in _parts(len(batch), x, weight, in_place, is_kernel):
         if in_place:
             order = rows.send(batch.row_numbers(part), device).contiguous()
             yield Batch(x, batch.targets, batch.row_weights, order), rule
@@ -137,13 +137,15 @@ def _pieces(
         yield replace(piece, x=staged).to(device).part(slice(None)), rule
 
 
-def _parts(count: int, x: Tensor, weight: Tensor, in_place: bool) -> Iterator[slice]:
+def _parts(
+    count: int, x: Tensor, weight: Tensor, in_place: bool, is_kernel: bool
+) -> Iterator[slice]:
     if in_place:
         work = rows.row_bytes(x) // 4 * weight.shape[0] if weight.is_cpu else 1
         work = max(work, _PRODUCTS_PER_CALL // _ROWS_PER_CALL)
         return rows.slabs(count, work, _PRODUCTS_PER_CALL)
     size = 16 + rows.row_bytes(x)
-    if weight.is_cpu:
+    if is_kernel:
         return rows.slabs(count, size, rows.cached_budget(size))
     return rows.slabs(count, max(size, weight.shape[0] * weight.element_size()))
 
