@@ -69,7 +69,7 @@ def run(batch: Batch, weights: Weights, rule: Rule) -> Outcome:
             weight_lag=weight_lag[part],
             bias_lag=bias_lag[part],
             updated=np.zeros(len(places), np.bool_),
-            leads=np.empty(len(places), real),
+            leads=np.empty(len(places), np.float32),  # Precise enough to tell settled rows.
             scores=scores,
             board=team.new_board(shares),
             block=block,

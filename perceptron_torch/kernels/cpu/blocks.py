@@ -15,6 +15,7 @@ from perceptron_torch.kernels.cpu.vectors import prefetch
 
 _SPARSE_ROWS_AHEAD = 4
 _DENSE_FEATURES_AHEAD = 512
+_CACHED_BYTES = 256 << 10  # Rows that stay in the cache need no prefetching.
 
 
 @helper
@@ -35,6 +36,7 @@ def score_block(
         _score_sparse_row(x, order, start, weight, bias, scores[0])
         return
     distance = max(stop - start, min(32, _DENSE_FEATURES_AHEAD // weight.shape[1]))
+    is_large = (x.stored.nbytes if hasattr(x, "ring") else x.nbytes) > _CACHED_BYTES
     while unit < last:
         is_first = unit == units[0]
         if not is_first and 1 < last - unit < TILE_UNITS <= last - units[0]:
@@ -45,8 +47,10 @@ def score_block(
             ahead, line = place + distance * is_first, place - start
             if is_wide:
                 dense.wide_tile(x, order, place, ahead, weight, bias, unit, scores, line)
-            else:
+            elif is_first and is_large:
                 dense.narrow_tile(x, order, place, ahead, weight, bias, unit, scores, line)
+            else:
+                dense.cached_narrow_tile(x, order, place, 0, weight, bias, unit, scores, line)
         unit += TILE_UNITS if is_wide else 1
 
 
@@ -72,7 +76,7 @@ def rescore(
     if hasattr(x, "columns"):
         return
     for later in range(place + 1, span[1], TILE_ROWS):
-        dense.narrow_tile(x, order, later, later, weight, bias, unit, scores, later - span[0])
+        dense.cached_narrow_tile(x, order, later, 0, weight, bias, unit, scores, later - span[0])
 
 
 @helper

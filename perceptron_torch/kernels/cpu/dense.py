@@ -40,7 +40,7 @@ def _row_at(builder: Any, x: Any, order: Array, place: Any) -> tuple[Array, Any]
     return x.ring, x.ring.address(builder.and_(place, builder.sub(x.ring.shape[0], I64(1))))
 
 
-def _tile_scorer(units: int) -> Any:
+def _tile_scorer(units: int, prefetches: bool = True) -> Any:
     """Scores rows `order[place:place + TILE_ROWS]` on `units` units from `unit` on.
 
     The sums go to `scores[line:, unit:]`. Shuffled rows defeat the hardware's prefetcher, so the
@@ -56,7 +56,9 @@ def _tile_scorer(units: int) -> Any:
             range(TILE_ROWS),
         )
         rows = [_row_at(builder, x, order, later_place(builder, order, place, i)) for i in tile]
-        coming = [stored.row_at(order, later_place(builder, order, ahead, i)) for i in tile]
+        coming = [
+            stored.row_at(order, later_place(builder, order, ahead, i)) for i in tile if prefetches
+        ]
         unit_numbers = [builder.add(unit, I64(k)) for k in range(units)]
         unit_rows = [weight.address(number) for number in unit_numbers]
         sums = [[cgutils.alloca_once_value(builder, vectors.zero) for _ in unit_rows] for _ in rows]
@@ -85,6 +87,7 @@ def _tile_scorer(units: int) -> Any:
 
 
 wide_tile, narrow_tile = _tile_scorer(TILE_UNITS), _tile_scorer(1)
+cached_narrow_tile = _tile_scorer(1, prefetches=False)
 
 
 @emitted()
