@@ -32,7 +32,7 @@ class CallCounter(TorchDispatchMode):
 
 
 def calls(bench: Bench) -> Rows:
-    """A whole default fit, reviews included. A row is counted each time that it is visited."""
+    """A whole default fit, but for scoring held-out rows. A row counts each time it is visited."""
     sets = {n: vars(s).values() for n, s in public_sets.embeddings(bench.data, "banking77*")}
     for name, (x, y, x_test, y_test) in (sets | {"a noisy table": NOISY_TABLE.make()}).items():
         model, compiled = PerceptronClassifier(backend="torch"), PerceptronClassifier().fit(x, y)
