@@ -226,3 +226,8 @@ def test_other_precisions(cli, config, precision):
 def test_only_runs_that_stop_by_themselves_get_more_epochs(cli, options, epochs):
     cli(f"train --data.source and {options} --trainer.max_steps 1 --output run")
     assert f"max_epochs: {epochs}\n" in Path("run/config.yaml").read_text()
+
+
+def test_lightnings_quick_check_needs_no_validation_split(cli):
+    cli("train --config rule --trainer.fast_dev_run true --output quick")
+    assert metrics("quick")["epochs"] == 1 and metrics("quick")["rows"]["validation"] == 0

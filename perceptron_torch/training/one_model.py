@@ -216,6 +216,8 @@ class _JobModule(PerceptronModule):
 
     def val_dataloader(self) -> range:
         split = self.job.dataset.validation
+        if len(split) == 0:  # `fast_dev_run` asks even then.
+            return range(0)
         self.validation_rows = rows_of(split, self.job.units, self.device, FILE_ORDER)
         return range(batch_count(self.validation_rows, None, self.trainer.world_size))
 
