@@ -44,9 +44,7 @@ def layer_scores(
         return kernels.scores(x, weight, bias, classify).to(weight.device)
     scorer, like = _Scores(layer), parameters[0]
     named = dict(zip(dict(scorer.named_parameters()), parameters, strict=True))
-    # `rows.send` makes sparse rows dense for some devices, and then as long as a row of weights.
-    row_bytes = rows.row_bytes(x if rows.has_float64(like.device) else like)
-    row_bytes += 16 * max(map(len, parameters))
+    row_bytes = rows.row_bytes(x, like.device) + 16 * max(map(len, parameters))
     rows.require_finite(x)
     with full_precision(like.device):
         slabs = (rows.take(x, part) for part in rows.slabs(x.shape[0], row_bytes, _SLAB_BYTES))

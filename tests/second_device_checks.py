@@ -13,6 +13,7 @@ import yaml
 from lightning import Trainer
 from problems import Problem, assert_same_bits
 from second_device import DEVICE, recorded
+from sklearn.base import clone
 from test_fixed_point import sparse, train
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -28,6 +29,7 @@ from perceptron_torch import (
     functional,
     kernels,
 )
+from perceptron_torch.inputs import rows
 from perceptron_torch.kernels import Rule, Standardizer
 
 ESTIMATORS = [PerceptronClassifier, SigmoidPerceptronClassifier, MultiLayerPerceptronClassifier]
@@ -207,6 +209,28 @@ def test_sparse_rows_and_float64_weights_reach_a_device_that_has_neither(kind, i
     for options in {}, {"standardize": False}:
         model = kind(max_iter=2, device=second_device.NAME, **options).fit(x, y, weights)
         assert model.score(x, y) == 1
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        PerceptronClassifier(),
+        PerceptronClassifier(backend="torch"),
+        SigmoidPerceptronClassifier(batch_size=64),
+        MultiLayerPerceptronClassifier(batch_size=64, hidden_sizes=(4,)),
+    ],
+    ids=repr,
+)
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_wide_sparse_rows_become_dense_only_a_slab_at_a_time(model, is_stream):
+    count, features, y = 1000, 30_000, torch.arange(1000) % 2
+    columns = torch.stack([y, torch.randint(2, features, (count,))], dim=1).flatten()
+    x = rows.csr(2 * torch.arange(count + 1), columns, torch.ones(2 * count), (count, features))
+    model = clone(model).set_params(max_iter=1, device=second_device.NAME)
+    with recorded() as recording:
+        model.partial_fit(x, y, [0, 1]) if is_stream else model.fit(x, y)
+        assert model.score(x, y) > 0.9
+    assert 4 * max(recording.to_device) <= rows.SLAB_BYTES < count * features * 4
 
 
 @pytest.mark.filterwarnings("ignore:::lightning")

@@ -72,10 +72,10 @@ def has_float64(device: torch.device) -> bool:
     return device.type in ("cpu", "cuda")
 
 
-def row_bytes(x: Tensor) -> int:
-    """The mean size of a row once it is float32 or wider."""
+def row_bytes(x: Tensor, device: torch.device | None = None) -> int:
+    """The mean size of a row once it is float32 or wider, and `send` has put it on `device`."""
     width = max(4, x.element_size())
-    if x.is_sparse_csr:
+    if x.is_sparse_csr and (device is None or has_float64(device)):
         return 4 + len(x.values()) * (width + 8) // max(1, x.shape[0])
     return max(1, x.shape[1]) * width
 

@@ -134,7 +134,7 @@ def _pieces(
             staged = _readable(piece.x, weight, is_kernel)
         else:
             staged, rule = standardizer.apply(piece.x), replace(rule, standardizer=None)
-        yield replace(piece, x=staged).to(device).part(slice(None)), rule
+        yield replace(piece, x=staged).to(staged.device).part(slice(None)), rule
 
 
 def _parts(

@@ -24,13 +24,16 @@ class Standardizer:
     limit: float = math.inf
 
     def apply(self, x: Tensor) -> Tensor:
-        """The standardised rows, in the weights' dtype. A cell that is not finite becomes NaN."""
-        if not (x.is_sparse_csr and self.scale.is_cpu):  # Not every device has sparse tensors.
-            x = rows.converted(x.to_dense(), self.scale)
-            return self._standardized(x, self.center, self.scale)
-        x = rows.with_stored_columns(x.cpu(), self.center != 0)
+        """The standardised rows, in the weights' dtype. A cell that is not finite becomes NaN.
+
+        Dense rows go to the weights' device. Sparse ones stay sparse, on the host.
+        """
+        if not x.is_sparse_csr:
+            return self._standardized(rows.converted(x, self.scale), self.center, self.scale)
+        center, scale = self.center.cpu(), self.scale.cpu()
+        x = rows.with_stored_columns(x.cpu(), center != 0)
         columns = x.col_indices()
-        center, scale = (each.index_select(0, columns) for each in (self.center, self.scale))
+        center, scale = (each.index_select(0, columns) for each in (center, scale))
         values = self._standardized(x.values(), center, scale)
         return rows.csr(x.crow_indices(), columns, values, x.shape)
 

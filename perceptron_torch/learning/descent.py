@@ -136,7 +136,8 @@ class SGDMethod:
         count, like = len(batch), self.profile.like
         self._longest_batch = max(self._longest_batch, size)
         self._sizes = self._step_sizes()
-        steps, row_bytes = math.ceil(count / size), rows.row_bytes(batch.x) + 4 * self.profile.units
+        steps = math.ceil(count / size)
+        row_bytes = rows.row_bytes(batch.x, like.device) + 4 * self.profile.units
         for some in rows.slabs(
             steps, size * row_bytes, _SLAB_BYTES if like.is_cpu else rows.SLAB_BYTES
         ):
@@ -229,10 +230,8 @@ class SGDMethod:
             self.profile.standardizer,
             batch.gathered(places),
         )
-        if standardizer is None or batch.is_standardized:
-            z = rows.converted(slab.x, like)
-        else:
-            z = standardizer.apply(slab.x)
+        z = slab.x if standardizer is None or batch.is_standardized else standardizer.apply(slab.x)
+        z = rows.converted(z, like)
         if not math.isfinite((z.values() if z.is_sparse_csr else z).sum()):
             rows.require_finite(batch.x, among=batch.order)
         weights = None if slab.row_weights is None else rows.converted(slab.row_weights, like)
